@@ -1,0 +1,54 @@
+"""What tdgraph needs of torch's private names."""
+
+from __future__ import annotations
+
+from contextlib import AbstractContextManager, nullcontext
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+_PLAIN = (Tensor, torch.nn.Parameter)
+
+
+def is_transformed() -> bool:
+    """Whether `torch.func` or forward-mode differentiation must see every operation."""
+    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+
+
+def is_batched(tensor: Tensor) -> bool:
+    """Whether `tensor` stands for many, as gradients do under `is_grads_batched=True`."""
+    return torch._C._functorch.is_legacy_batchedtensor(tensor)
+
+
+def is_traced(tensor: Tensor) -> bool:
+    """Whether a tracer is at work, so that `tensor` may have no memory to read."""
+    return (
+        torch.compiler.is_compiling()
+        or type(tensor) not in _PLAIN
+        or torch._C._len_torch_dispatch_stack() > 0
+    )
+
+
+def is_raw(tensor: Tensor) -> bool:
+    """Whether the bytes at `tensor.data_ptr()` are its values."""
+    return (
+        type(tensor) in _PLAIN
+        and tensor.layout is torch.strided
+        and not (tensor.is_conj() or tensor.is_neg() or tensor.is_quantized or tensor.is_nested)
+    )
+
+
+def version(tensor: Tensor) -> int:
+    """A number that grows with each in-place write. Inference tensors keep none."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def assert_on_device(condition: Tensor, message: str) -> None:
+    """Fail if the scalar `condition` is false, without waiting for its device."""
+    torch._assert_async(condition, message)
+
+
+def ordinary_tensors() -> AbstractContextManager[object]:
+    """Leaves inference mode, for tensors that are cached and may later meet autograd."""
+    return torch.inference_mode(False) if torch.is_inference_mode_enabled() else nullcontext()

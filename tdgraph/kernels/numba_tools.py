@@ -1,0 +1,153 @@
+"""What the numba kernels share: compilation with a cache, raw memory access, and safe use of threads."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import numba
+import numpy as np
+import torch
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic, overload
+
+from tdgraph.kernels import FIRST_PID
+
+_OPTIONS = {"nogil": True, "error_model": "numpy", "fastmath": {"contract"}}
+_BYTES = ir.IntType(8).as_pointer()
+_pool_lock = threading.Lock()
+
+# For helpers that take a constant which selects a branch: LLVM inlines them, then drops the other branches.
+inline: Callable[[Callable[..., Any]], Any] = numba.njit(forceinline=True, **_OPTIONS)
+
+
+def kernel(function: Callable[..., Any], parallel: bool = False) -> Any:
+    """Compile `function` at its first call, and keep the code on disk if any cache folder is writable."""
+    try:
+        return numba.njit(cache=True, parallel=parallel, **_OPTIONS)(function)
+    except RuntimeError:
+        return numba.njit(parallel=parallel, **_OPTIONS)(function)
+
+
+def parallel_kernel(function: Callable[..., Any]) -> Any:
+    """A kernel with a `prange`. Call it through `run_threaded` only."""
+    return kernel(function, parallel=True)
+
+
+def run_threaded(function: Any, *args: Any) -> bool:
+    """Call `function(threads, *args)` on torch's number of threads. False if the caller must run serially.
+
+    numba's thread pools do not survive a fork, and one of them aborts when two Python threads enter it.
+    """
+    wanted = torch.get_num_threads()
+    threads = min(wanted, numba.config.NUMBA_NUM_THREADS)
+    if threads == 1 or os.getpid() != FIRST_PID or not _pool_lock.acquire(blocking=False):
+        return False
+    try:
+        before = numba.get_num_threads()
+        numba.set_num_threads(threads)
+        try:
+            function(threads, *args)
+        finally:
+            numba.set_num_threads(before)
+    finally:
+        _pool_lock.release()
+        if torch.get_num_threads() != wanted:  # starting numba's pool resets OpenMP's count
+            torch.set_num_threads(wanted)
+    return True
+
+
+@intrinsic
+def pointer(context: Any, address: Any, like: Any) -> Any:
+    """`address` as a pointer to values of the type of `like`."""
+    result = types.CPointer(types.unliteral(like))
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.inttoptr(args[0], context.get_value_type(result))
+
+    return result(types.int64, like), generate
+
+
+@intrinsic
+def cast(context: Any, value: Any, like: Any) -> Any:
+    """`value` in the type of `like`. numba would otherwise widen float32 arithmetic to float64."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return context.cast(builder, args[0], value, like)
+
+    return like(value, like), generate
+
+
+@intrinsic
+def size_of(context: Any, like: Any) -> Any:
+    """The number of bytes in a value of the type of `like`."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return context.get_constant(types.int64, like.bitwidth // 8)
+
+    return types.int64(like), generate
+
+
+@intrinsic
+def copy_bytes(context: Any, target: Any, source: Any, count: Any) -> Any:
+    """memcpy between two addresses."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        target, source = (builder.inttoptr(address, _BYTES) for address in args[:2])
+        cgutils.raw_memcpy(builder, target, source, args[2], 1)
+
+    return types.void(types.int64, types.int64, types.int64), generate
+
+
+@intrinsic
+def prefetch(context: Any, address: Any) -> Any:
+    """Start loading the cache line at `address`. This is a hint: it reads nothing and cannot fault."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        flag = ir.IntType(32)
+        kind = ir.FunctionType(ir.VoidType(), [_BYTES, flag, flag, flag])
+        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        builder.call(function, [builder.inttoptr(args[0], _BYTES), flag(0), flag(3), flag(1)])
+
+    return types.void(types.int64), generate
+
+
+@intrinsic
+def _power_of_two(context: Any, rounded: Any) -> Any:
+    """2 ** n, from the float32 whose lowest mantissa bits hold n."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        word = ir.IntType(32)
+        exponent = builder.add(builder.bitcast(args[0], word), word(127))
+        return builder.bitcast(builder.shl(exponent, word(23)), ir.FloatType())
+
+    return types.float32(types.float32), generate
+
+
+def exp(value: Any) -> Any:
+    """e ** value. LLVM cannot vectorise libm's, so compiled code uses a polynomial for float32."""
+    return np.exp(value)
+
+
+@overload(exp, jit_options={"forceinline": True, **_OPTIONS})
+def _compiled_exp(value: Any) -> Any:
+    def single(value: Any) -> Any:
+        f = np.float32
+        rounded = value * f(1.4426950408889634) + f(12582912.0)  # adding 1.5 * 2**23 rounds to an integer
+        n = rounded - f(12582912.0)
+        r = value - n * f(0.693359375) + n * f(2.1219444e-4)  # ln 2 in two parts, so that r is exact
+        series = f(1 / 720) + r * f(1 / 5040)
+        series = f(1 / 24) + r * (f(1 / 120) + r * series)
+        series = f(1) + r * (f(1) + r * (f(1 / 2) + r * (f(1 / 6) + r * series)))
+        result = series * _power_of_two(rounded)
+        result = f(0) if value < f(-87.3) else result
+        return f(np.inf) if value > f(88.3) else result
+
+    def double(value: Any) -> Any:
+        return np.exp(value)
+
+    return single if value == types.float32 else double

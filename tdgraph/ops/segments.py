@@ -1,0 +1,138 @@
+"""`Segments`: how the rows of one set are divided among the graphs."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tdgraph.internals.torch import assert_on_device, ordinary_tensors, version
+
+CPU = torch.device("cpu")
+
+
+def offsets_of(lengths: np.ndarray) -> np.ndarray:
+    """[B] -> int64 [B + 1]"""
+    offsets = np.zeros(len(lengths) + 1, np.int64)
+    np.cumsum(lengths, out=offsets[1:])
+    return offsets
+
+
+def upload(array: np.ndarray, device: torch.device) -> Tensor:
+    """An array that nobody else holds, as a tensor on `device`. The host does not wait."""
+    tensor = torch.from_numpy(array)
+    return tensor if device.type == "cpu" else tensor.to(device, non_blocking=True)
+
+
+class Segments:
+    """B consecutive runs of rows, N in all. Sizes are kept on the host too, so reading one never waits.
+
+    Attributes:
+        ptr: int64 [B + 1]. Segment i has the rows `ptr[i]:ptr[i + 1]`.
+        total: N.
+    """
+
+    __slots__ = ("_host", "_index", "ptr", "total")
+
+    def __init__(self, host: np.ndarray, device: torch.device = CPU, index: Tensor | None = None) -> None:
+        self._host = host  # the truth, which is never written; `ptr` is a copy that users may reach
+        self._index = index
+        self.ptr = upload(host.copy(), device)
+        self.total: int = host.item(-1)
+
+    def __len__(self) -> int:
+        return self.ptr.shape[0] - 1
+
+    def __repr__(self) -> str:
+        return f"Segments({len(self)} segments, {self.total} rows)"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Segments, (self._host, self.ptr.device)
+
+    @property
+    def lengths(self) -> Tensor:
+        """[B]: the number of rows in each segment."""
+        return self.ptr.diff()
+
+    @property
+    def max_length(self) -> int:
+        """The length of the longest segment, or 0 if there are none."""
+        return int(np.diff(self._host).max()) if len(self) else 0
+
+    @property
+    def cu_seqlens(self) -> Tensor:
+        """`ptr` as int32, as variable-length attention takes it."""
+        if self.total > torch.iinfo(torch.int32).max:
+            raise OverflowError(f"{self.total} rows do not fit the int32 offsets of cu_seqlens")
+        return self.ptr.int()
+
+    @property
+    def index(self) -> Tensor:
+        """[N]: the segment of each row."""
+        if torch.compiler.is_compiling():
+            return torch.repeat_interleave(self.lengths, output_size=self.total)
+        if self._index is None:
+            with ordinary_tensors():
+                if self.ptr.is_cpu:
+                    self._index = torch.from_numpy(np.arange(len(self), dtype=np.int64).repeat(np.diff(self._host)))
+                else:
+                    self._index = torch.repeat_interleave(self.lengths, output_size=self.total)
+        return self._index
+
+    @property
+    def position(self) -> Tensor:
+        """[N]: each row's place within its segment."""
+        return torch.arange(self.total, device=self.ptr.device) - self.ptr[self.index]
+
+    def to_dense(self, values: Tensor, fill_value: float = 0, length: int | None = None) -> tuple[Tensor, Tensor]:
+        """Pad `values` [N, ...] to [B, length, ...], and return it with the mask [B, length] of its real rows.
+
+        `length` is `max_length` by default, and may not be less. Give it under `torch.compile`.
+        """
+        self._expect(values, (self.total,))
+        length = self.max_length if length is None else length
+        slots = self._slots(length)
+        padded = values.new_full((len(self) * length, *values.shape[1:]), fill_value).index_copy_(0, slots, values)
+        mask = torch.arange(length, device=self.ptr.device) < self.lengths[:, None]
+        return padded.view(len(self), length, *values.shape[1:]), mask
+
+    def from_dense(self, padded: Tensor) -> Tensor:
+        """The inverse of `to_dense`: [B, length, ...] -> [N, ...]."""
+        self._expect(padded, (len(self), -1))
+        return padded.flatten(0, 1).index_select(0, self._slots(padded.shape[1]))
+
+    def _slots(self, length: int) -> Tensor:
+        if torch.compiler.is_compiling():
+            assert_on_device((self.lengths <= length).all(), "a segment is longer than the padded length")
+        elif length < self.max_length:
+            longest = int(np.diff(self._host).argmax())
+            raise ValueError(f"graph {longest} has {self.max_length} rows, more than the padded length {length}")
+        return self.index * length + self.position
+
+    def _expect(self, values: Tensor, leading: tuple[int, ...]) -> None:
+        if values.dim() < len(leading) or values.shape[0] != leading[0]:
+            wanted = f"[{leading[0]}, length, ...]" if len(leading) > 1 else f"[{leading[0]}, ...]"
+            raise ValueError(f"Expected the shape {wanted}, and got {list(values.shape)}")
+
+
+def host_offsets(segments: Segments) -> np.ndarray:
+    """`segments.ptr` on the host. Do not write to it."""
+    return segments._host
+
+
+def host_lengths(segments: Segments) -> np.ndarray:
+    return segments._host[1:] - segments._host[:-1]
+
+
+def undo_writes(segments: Segments) -> str:
+    """Restore "ptr" or "index" if it was written in place, and return that name; else ""."""
+    if version(segments.ptr):
+        with ordinary_tensors():
+            segments.ptr, segments._index = upload(segments._host.copy(), segments.ptr.device), None
+        return "ptr"
+    if segments._index is not None and version(segments._index):
+        segments._index = None
+        return "index"
+    return ""

@@ -1,0 +1,93 @@
+"""`Field`: a role that the user declares, and how names in declarations find their fields and sets."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from tdgraph.packed.model import GRAPH, Key, SetKey, Store, field_name, own_set, steps
+
+
+@dataclass(frozen=True)
+class Field:
+    """The role of a field, declared instead of guessed.
+
+    Args:
+        level: "node", "edge", "graph", or the name of a further set. For "graph", a leading dimension of 1 is
+            the graph's own, and any other shape is stacked.
+        points_to: for an index, what it counts: "node", "edge", a further set, a node type or an edge type. A
+            pair of those gives one for each row of a [2, n] index. A negative value is a marker: it is never
+            shifted.
+        dim: the dimension that has one entry for each member of `level`.
+    """
+
+    level: str
+    points_to: str | tuple[Any, ...] | None = None
+    dim: int = 0
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.level, str) or not self.level:
+            raise TypeError(f"level must be 'node', 'edge', 'graph' or the name of a set, not {self.level!r}")
+        if not isinstance(self.points_to, (str, tuple, type(None))):
+            raise TypeError(f"points_to must be the name of a set or a tuple of them, not {self.points_to!r}")
+        if not isinstance(self.dim, int):
+            raise TypeError(f"dim must be an int, not {self.dim!r}")
+
+
+Fields = Mapping[Any, Field]
+
+
+def _spellings(key: Key) -> list[Any]:
+    """The ways to name a field, from the most exact to a bare name that stands for every type."""
+    whole, top = steps(key), steps(key[:2])
+    return [key, whole, ".".join(whole), key[:2], top, key[1]]
+
+
+def declared(fields: Fields | None, key: Key) -> Field | None:
+    """The declaration for `key`, if any."""
+    if fields:
+        for name in _spellings(key):
+            if name in fields:
+                return fields[name]
+    return None
+
+
+def check_declarations(fields: Fields | None, keys: Iterable[Key]) -> None:
+    """Raise unless each entry of `fields` is a `Field` for one of `keys`."""
+    if not fields:
+        return
+    for name, field in fields.items():
+        if not isinstance(field, Field):
+            raise TypeError(f"fields[{name!r}] must be a Field, such as Field('node'), not {field!r}")
+    keys = list(keys)
+    known = {name for key in keys for name in _spellings(key)}
+    unknown = [name for name in fields if name not in known]
+    if unknown:
+        names = ", ".join(dict.fromkeys(field_name(key[:2]) for key in keys))
+        raise ValueError(f"fields= names {', '.join(map(repr, unknown))}, but the graphs' fields are {names}")
+
+
+def level_set(level: str, key: Key, stores: tuple[Store, ...], heterogeneous: bool) -> SetKey:
+    """The set that `level` means for the field `key`."""
+    store = key[0]
+    if level == "graph":
+        return GRAPH
+    if level not in ("node", "edge"):
+        return own_set(level) if level in stores else (level, None)
+    if heterogeneous and (store is None or own_set(store)[0] != level):
+        raise ValueError(f"{field_name(key)} belongs to no {level} type, so {level!r} does not say which {level}s")
+    return (level, store)
+
+
+def target_sets(points_to: Any, key: Key, stores: tuple[Store, ...], heterogeneous: bool) -> tuple[SetKey, ...]:
+    """The sets that `Field.points_to` means for the field `key`."""
+    if points_to is None:
+        return ()
+    if points_to == "node" and isinstance(key[0], tuple):
+        source, _, destination = key[0]
+        return (own_set(source),) if source == destination else (own_set(source), own_set(destination))
+    names = (points_to,) if isinstance(points_to, str) or points_to in stores else points_to
+    return tuple(
+        own_set(name) if isinstance(name, tuple) else level_set(name, key, stores, heterogeneous) for name in names
+    )

@@ -1,0 +1,175 @@
+"""Index fields: between graph-local and batch-wide numbers, and whether they stay inside their graphs."""
+
+from __future__ import annotations
+
+import math
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from tdgraph.ops.segments import Segments, host_offsets
+from tdgraph.packed.model import Flat, Key, Packed, Role, SetKey, field_name, set_name
+
+
+def along_rows(per_target: Sequence[Tensor], values: Tensor, dim: int) -> Tensor:
+    """One [rows] tensor for each target of an index, shaped to broadcast against its `values`."""
+    if len(per_target) > 1:
+        return torch.stack(list(per_target), 1 - dim).to(values.device)
+    return per_target[0].view([-1 if d == dim else 1 for d in range(values.dim())]).to(values.device)
+
+
+def _starts(values: Tensor, role: Role, segments: Mapping[SetKey, Segments]) -> Tensor:
+    graph = segments[role.set].index
+    return along_rows([segments[key].ptr.index_select(0, graph) for key in role.points_to], values, role.dim)
+
+
+def shifted_dtype(dtype: torch.dtype, role: Role, largest_set: int) -> torch.dtype:
+    """int64 where the stored type is too narrow, and where PyG's arithmetic promotes it."""
+    if dtype is torch.int64 or dtype.is_floating_point or dtype.is_complex:
+        return dtype
+    return torch.int64 if dtype is torch.bool or role.shift_shape or largest_set > torch.iinfo(dtype).max else dtype
+
+
+def shift(values: Tensor, role: Role, segments: Mapping[SetKey, Segments]) -> Tensor:
+    """A contiguous copy of a graph-local index that counts through all the graphs."""
+    dtype = shifted_dtype(values.dtype, role, max([segments[key].total for key in role.points_to]))
+    values, starts = values.to(dtype), _starts(values, role, segments).to(dtype)
+    return (values + (starts * (values >= 0) if role.bounds == "markers" else starts)).contiguous()
+
+
+def unshift(key: Key, values: Tensor, role: Role, segments: Mapping[SetKey, Segments]) -> Tensor:
+    """The inverse of `shift`."""
+    starts = _starts(values, role, segments)
+    if role.bounds == "markers":
+        starts = starts * (values >= 0)
+        _refuse_strays(key, values, role, (values < starts) & (values >= 0), segments, None)  # would pass for markers
+    return values - starts.to(values.dtype)
+
+
+def flatten(packed: Packed) -> Flat:
+    """`packed` with shifted indices. The other columns are shared."""
+    segments = {key: Segments(host_offsets(old), packed.device) for key, old in packed.segments.items()}
+    return shift_all(Packed(packed.schema, segments, packed.columns))
+
+
+def shift_all(packed: Packed) -> Flat:
+    """As `flatten`, for a `packed` that nothing else holds."""
+    roles, segments = packed.schema.roles, packed.segments
+    columns = {
+        key: shift(column, roles[key], segments) if roles[key].points_to else column
+        for key, column in packed.columns.items()
+    }
+    return Flat(Packed(packed.schema, segments, columns))
+
+
+def strays(values: Tensor, role: Role, segments: Mapping[SetKey, Segments]) -> Tensor:
+    """The mask of local indices that lie outside their graph."""
+    graph = segments[role.set].index
+    limits = along_rows([segments[key].lengths.index_select(0, graph) for key in role.points_to], values, role.dim)
+    return values >= limits if role.bounds == "markers" else (values >= limits) | (values < 0)
+
+
+def check_indices(
+    packed: Packed,
+    keys: Iterable[Key] | None = None,
+    warned: set[Key] | None = None,
+    numbers: Sequence[int] | None = None,
+) -> None:
+    """Raise for an index that leaves its graph, and warn of a guessed one that is probably no index.
+
+    Args:
+        keys: the fields to check; all by default.
+        warned: the fields that need no more warnings. It is added to.
+        numbers: what messages call each graph, if not by its position.
+    """
+    warned = set() if warned is None else warned
+    for key in packed.columns if keys is None else keys:
+        role, values = packed.schema.roles[key], packed.columns[key]
+        if not role.bounds or key in warned or values.is_meta:
+            continue
+        if role.bounds != "warning":
+            _refuse_strays(key, values, role, strays(values, role, packed.segments), packed.segments, numbers)
+            continue
+        if values.is_floating_point() or values.is_complex() or values.dtype is torch.bool:
+            fault = f"{field_name(key)} has the type {values.dtype}"
+        else:
+            fault = _first_stray(key, values, role, strays(values, role, packed.segments), packed.segments, numbers)
+        if fault:
+            warned.add(key)
+            warnings.warn(
+                f"{fault}, so it may be no index. For its name, PyG adds the number of earlier nodes to it, and so "
+                f"does tdgraph. Declare what it is with fields={{{key[1]!r}: Field(...)}}.",
+                stacklevel=2,
+            )
+
+
+def _refuse_strays(
+    key: Key, values: Tensor, role: Role, mask: Tensor, segments: Mapping[SetKey, Segments], numbers: Sequence[int] | None
+) -> None:
+    fault = _first_stray(key, values, role, mask, segments, numbers)
+    if fault:
+        raise ValueError(fault)
+
+
+def _first_stray(
+    key: Key, values: Tensor, role: Role, mask: Tensor, segments: Mapping[SetKey, Segments], numbers: Sequence[int] | None
+) -> str:
+    if mask.is_meta or not mask.any():
+        return ""
+    at = mask.movedim(role.dim, 0).nonzero()[0].tolist()
+    rows = segments[role.set]
+    graph = int(rows.index[at[0]])
+    target = role.points_to[at[1] if len(role.points_to) > 1 else 0]
+    member = role.set[0] if role.set[0] in ("node", "edge") else "row"
+    return (
+        f"{field_name(key)} of graph {graph if numbers is None else numbers[graph]} holds "
+        f"{values.movedim(role.dim, 0)[tuple(at)].item()} at {member} {at[0] - int(rows.ptr[graph])}, "
+        f"which is none of that graph's {int(segments[target].lengths[graph])} {set_name(target)}"
+    )
+
+
+def as_integers(key: Key, values: Tensor) -> Tensor:
+    """A field that is surely an index. An edgeless graph's is often a float tensor, which spreads by promotion."""
+    if values.dtype is torch.bool or values.is_complex():
+        raise TypeError(f"{field_name(key)} is an index, so it cannot have the type {values.dtype}")
+    if not values.is_floating_point():
+        return values
+    whole = values.long()
+    if not values.is_meta and not torch.equal(whole.to(values.dtype), values):
+        raise ValueError(f"{field_name(key)} is an index, but holds {values[whole != values][0].item()}")
+    return whole
+
+
+def group_rows(
+    key: Key, values: Tensor, role: Role, segments: Mapping[SetKey, Segments]
+) -> tuple[Tensor, Tensor | None]:
+    """Find the graph of each row of a batch-wide index from what it points to.
+
+    Returns the [B] rows of each graph, and the stable order that groups the rows, or None if they are grouped.
+    """
+    lanes = values.movedim(role.dim, -1)
+    lanes = lanes.reshape(math.prod(lanes.shape[:-1]), lanes.shape[-1]).long()
+    owners = []
+    for at, lane in enumerate(lanes):
+        target = role.points_to[at if len(role.points_to) > 1 else 0]
+        rows = segments[target]
+        outside = lane >= rows.total if role.bounds == "markers" else (lane >= rows.total) | (lane < 0)
+        if outside.any():
+            row = int(outside.nonzero()[0])
+            raise ValueError(
+                f"{field_name(key)} holds {int(lane[row])} at position {row}, "
+                f"but the batch has {rows.total} {set_name(target)}"
+            )
+        owners.append(torch.cat([rows.index, rows.index.new_full((1,), -1)])[lane.clamp(min=-1)])
+    graphs = torch.stack(owners)
+    owner = graphs.amax(0)
+    wrong = ((graphs != owner) & (graphs >= 0)).any(0) | (owner < 0)
+    if wrong.any():
+        row = int(wrong.nonzero()[0])
+        involved = " and ".join(f"graph {graph}" for graph in graphs[:, row].unique().tolist() if graph >= 0)
+        fault = f"joins {involved}" if involved else "belongs to no graph"
+        raise ValueError(f"{field_name(key)} holds {lanes[:, row].tolist()} at position {row}, which {fault}")
+    order = owner.argsort(stable=True) if (owner[1:] < owner[:-1]).any() else None
+    return owner.bincount(minlength=len(segments[role.points_to[0]])), order

@@ -1,0 +1,82 @@
+"""Where a `Packed` keeps its values: another device or type, or one block of memory."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tdgraph.ops.segments import Segments, host_offsets
+from tdgraph.packed.model import Packed, Role, objects
+
+ALIGNMENT = 64
+
+
+def map_tensors(packed: Packed, function: Callable[[Tensor, Role], Tensor], device: torch.device | None = None) -> Packed:
+    """`function` on every tensor, which must keep its shape. With `device`, the offsets move there."""
+    columns = {}
+    for key, column in packed.columns.items():
+        role = packed.schema.roles[key]
+        if isinstance(column, Tensor):
+            column = function(column, role)
+        elif role.form == "exotic":
+            column = objects([_map_exotic(value, function, role, device) for value in column])
+        columns[key] = column
+    segments = packed.segments
+    if device is not None and device != packed.device:
+        segments = {key: Segments(host_offsets(old), device) for key, old in segments.items()}
+    return Packed(packed.schema, segments, columns)
+
+
+def _map_exotic(value: Any, function: Callable[[Tensor, Role], Tensor], role: Role, device: torch.device | None) -> Any:
+    if isinstance(value, Tensor):
+        return function(value, role)
+    return value.to(device) if device is not None and hasattr(value, "to") else value
+
+
+def to(packed: Packed, device: torch.device | None, dtype: torch.dtype | None, non_blocking: bool = False) -> Packed:
+    """Move every tensor, and cast the floating ones that are no index."""
+
+    def convert(tensor: Tensor, role: Role) -> Tensor:
+        cast = tensor.is_floating_point() and not role.points_to
+        return tensor.to(device=device, dtype=dtype if cast else None, non_blocking=non_blocking)
+
+    return map_tensors(packed, convert, device)
+
+
+def block_layout(sizes: Sequence[int]) -> tuple[list[int], int]:
+    """Where pieces of these sizes in bytes start within one block, and the size of that block."""
+    starts, end = [], 0
+    for size in sizes:
+        starts.append(end)
+        end += -(-size // ALIGNMENT) * ALIGNMENT
+    return starts, end
+
+
+def carve(block: Tensor, start: int, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """A tensor within the bytes `block`, with a storage of its own.
+
+    Plain views would share one version counter, and `torch.save` refuses views that differ in type.
+    """
+    tensor = torch.empty(0, dtype=dtype, device=block.device)
+    size = torch.Size(shape).numel() * dtype.itemsize
+    if not size or block.is_meta:
+        return tensor.new_empty(shape)
+    return tensor.set_(block.untyped_storage()[start : start + size], 0, tuple(shape))  # type: ignore[call-overload]
+
+
+def consolidate(packed: Packed, pin_memory: bool = False, share_memory: bool = False) -> Packed:
+    """A copy whose tensors lie one after another in a single block."""
+    tensors = packed.tensors()
+    starts, size = block_layout([tensor.nbytes for tensor in tensors.values()])
+    block = torch.empty(size, dtype=torch.uint8, device=packed.device, pin_memory=pin_memory)
+    if share_memory:
+        block.share_memory_()
+    return packed.updated(
+        columns={
+            key: carve(block, start, tensor.shape, tensor.dtype).copy_(tensor)
+            for start, (key, tensor) in zip(starts, tensors.items())
+        }
+    )

@@ -1,0 +1,166 @@
+"""The data model.
+
+A graph is a few ragged *sets*: its nodes, its edges, perhaps faces, and itself, which has one row. Each field
+belongs to one set. `Packed` holds B graphs as one column a field and one `Segments` a set. For a graph with
+x = [1, 2] and the edge 0->1, followed by one with x = [10, 20, 30] and the edges 0->1 and 1->2:
+
+    segments   node [0, 2, 5]    edge [0, 1, 3]    graph [0, 1, 2]
+    x          [1, 2, 10, 20, 30]                  on nodes
+    edge_index [[0, 0, 1], [1, 1, 2]]              on edges, along dim 1, pointing to nodes
+
+Indices are graph-local, so no reordering or joining of graphs can leave one stale. PyG's
+[[0, 2, 3], [1, 3, 4]] is made on the way out, by adding the offsets of the set that they point to.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple, NewType
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tdgraph.ops.segments import Segments, host_lengths, host_offsets
+
+Store = Any  # None for the graph as a whole; in a heterogeneous one also a node type or an edge type (a triple)
+SetKey = tuple[str, Store]  # the level, such as "node" or "face", and the store
+Key = tuple[Any, ...]  # the store, the field's name, then the steps into nested dicts and lists
+
+GRAPH: SetKey = ("graph", None)
+NODE: SetKey = ("node", None)
+EDGE: SetKey = ("edge", None)
+
+
+class Item(NamedTuple):
+    """A step of a `Key` into a list."""
+
+    position: int
+
+
+NOTES = Item(-1)  # `(*key, NOTES)` holds what it takes to give a graph its value of `key` back exactly
+
+
+class Role(NamedTuple):
+    """What was decided about a field on the way in.
+
+    Attributes:
+        set: the set that it has one row for each member of.
+        dim: the dimension of those rows.
+        form: "rows": a tensor, concatenated. "stacked": a tensor, with a new first dimension. "number": Python
+            numbers, as a tensor. "object": Python values, in a NumPy array. "exotic": the same, for values
+            that only PyG can collate. "notes": see NOTES. "count": `num_nodes`, which has no column.
+        points_to: for an index, the set that it counts in; or one for each slice of its other dimension.
+        shift_shape: the shape of one graph's increment, as PyG's `__inc__` gives it.
+        bounds: what an index outside its graph means. "error"; "markers": an error unless negative;
+            "warning": the field may be no index; "": nothing, since its class chose the increment.
+        declared: the user gave the set.
+        guessed: the set was chosen by the number of rows alone.
+        rivals: other sets that would have fitted that guess, or that of `points_to`.
+    """
+
+    set: SetKey = GRAPH
+    dim: int = 0
+    form: Literal["rows", "stacked", "number", "object", "exotic", "notes", "count"] = "rows"
+    points_to: tuple[SetKey, ...] = ()
+    shift_shape: tuple[int, ...] = ()
+    bounds: Literal["error", "markers", "warning", ""] = ""
+    declared: bool = False
+    guessed: bool = False
+    rivals: tuple[SetKey, ...] = ()
+
+
+TENSOR_FORMS = ("rows", "stacked", "number")
+
+
+@dataclass(frozen=True)
+class Schema:
+    """All that a group of graphs has in common. It is never changed, and so is shared freely."""
+
+    data_class: type
+    stores: tuple[Store, ...]
+    roles: dict[Key, Role]
+    heterogeneous: bool = False
+
+    def __deepcopy__(self, memo: Any) -> Schema:
+        return self
+
+
+@dataclass
+class Packed:
+    """B graphs. A column is a tensor in PyG's layout, or a NumPy array of B Python values.
+
+    Functions return a new `Packed` and leave their argument as it was.
+    """
+
+    schema: Schema
+    segments: dict[SetKey, Segments]
+    columns: dict[Key, Any]
+
+    def __len__(self) -> int:
+        return len(self.segments[GRAPH])
+
+    @property
+    def device(self) -> torch.device:
+        return self.segments[GRAPH].ptr.device
+
+    def lengths(self, set_key: SetKey) -> np.ndarray:
+        return host_lengths(self.segments[set_key])
+
+    def offsets(self, set_key: SetKey) -> np.ndarray:
+        return host_offsets(self.segments[set_key])
+
+    def tensors(self) -> dict[Key, Tensor]:
+        return {key: column for key, column in self.columns.items() if isinstance(column, Tensor)}
+
+    def updated(
+        self,
+        roles: dict[Key, Role] | None = None,
+        columns: dict[Key, Any] | None = None,
+        segments: dict[SetKey, Segments] | None = None,
+        without: Iterable[Key] = (),
+    ) -> Packed:
+        """A copy with these entries added or replaced, and the fields `without` removed."""
+        schema, gone = self.schema, set(without)
+        columns = {**self.columns, **(columns or {})}
+        if roles or gone:
+            kept = {key: role for key, role in {**schema.roles, **(roles or {})}.items() if key not in gone}
+            schema = dataclasses.replace(schema, roles=kept)
+            columns = {key: column for key, column in columns.items() if key not in gone}
+        return Packed(schema, {**self.segments, **(segments or {})}, columns)
+
+
+# A `Packed` whose indices count through all its graphs, as PyG's do. Nothing else holds its segments.
+Flat = NewType("Flat", Packed)
+
+
+def objects(values: Sequence[Any]) -> np.ndarray:
+    """A column of Python values. `np.array` would look inside lists and tensors."""
+    return np.fromiter(values, object, len(values))
+
+
+def own_set(store: Store) -> SetKey:
+    """The nodes or the edges of a type. For the store None, the nodes of a homogeneous graph."""
+    return ("edge" if isinstance(store, tuple) else "node", store)
+
+
+def steps(key: Key) -> tuple[str, ...]:
+    """A key as strings: the parts of its type, its name, then its nested steps."""
+    store, *path = key
+    head: tuple[Hashable, ...] = () if store is None else store if isinstance(store, tuple) else (store,)
+    return tuple(str(step.position if isinstance(step, Item) else step) for step in (*head, *path))
+
+
+def field_name(key: Key) -> str:
+    """How a message names a field."""
+    name = repr(".".join(steps((None, *key[1:]))))
+    return name if key[0] is None else f"{name} of type {key[0]!r}"
+
+
+def set_name(set_key: SetKey) -> str:
+    """How a message names the members of a set."""
+    level, store = set_key
+    name = f"{level}s" if level in ("node", "edge", "graph") else f"rows of the set {level!r}"
+    return name if store is None else f"{name} of type {store!r}"

@@ -1,0 +1,148 @@
+"""Decide each field's role, once, from its declaration, its name and its number of rows in each graph."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tdgraph.packed.model import EDGE, GRAPH, Key, Role, Schema, SetKey, field_name, own_set, set_name, steps
+
+# The names from which PyG reads the number of nodes, in its order of preference after these: any with "node".
+NODE_NAMES = frozenset({"x", "feat", "pos", "batch", "node_type", "n_id", "tf"})
+EDGE_NAMES = frozenset({"edge_index", "edge_weight", "edge_attr", "edge_type", "e_id"})
+MAIN_LEVELS = ("node", "edge", "graph")
+
+Lengths = dict[SetKey, np.ndarray]
+
+
+@dataclass
+class Draft:
+    """A field whose role is not settled yet.
+
+    Attributes:
+        role: what is known. Its `set` holds only if it is declared; `targets` takes the place of its `points_to`.
+        lengths: [B], its rows in each graph. None if it has one a graph by its form.
+        targets: for an index, each set that it points to; or, where that is unknown, that set's [B] sizes.
+    """
+
+    key: Key
+    values: Any
+    role: Role
+    lengths: np.ndarray | None = None
+    targets: tuple[SetKey | np.ndarray, ...] = ()
+
+
+def same(a: np.ndarray, b: np.ndarray) -> bool:
+    return a is b or a.tobytes() == b.tobytes()
+
+
+def named_set(key: Key, heterogeneous: bool) -> SetKey | None:
+    """The set that a field's name suggests."""
+    store, name = key[:2]
+    if len(key) > 2 or not isinstance(name, str) or (heterogeneous and store is None):
+        return None
+    has_nodes, has_edges = not isinstance(store, tuple), not isinstance(store, str)
+    if has_edges and name.startswith("edge_label"):
+        return ("edge_label", store)
+    if store is None and name == "face":
+        return ("face", None)
+    if has_nodes and (name in NODE_NAMES or name == "z" or name.startswith("node_")):
+        return ("node", store)
+    return ("edge", store) if has_edges and (name in EDGE_NAMES or name.startswith("edge_")) else None
+
+
+def decide(drafts: Sequence[Draft], sizes: Lengths, heterogeneous: bool) -> tuple[dict[Key, Role], Lengths]:
+    """The role of each draft, and the sizes of every set. `sizes` has GRAPH and the nodes, at least."""
+    sizes, roles = dict(sizes), {}
+    for draft in drafts:
+        if draft.lengths is None:
+            roles[draft.key] = draft.role
+        elif draft.role.declared:
+            _check_rows(draft, draft.lengths, sizes.setdefault(draft.role.set, draft.lengths))
+            roles[draft.key] = draft.role
+    # An index goes before the fields that may share its set.
+    ragged = [(draft, draft.lengths) for draft in drafts if draft.lengths is not None and not draft.role.declared]
+    ragged.sort(key=lambda pair: (pair[0].key[1] != "edge_index", not pair[0].targets))
+    for draft, lengths in ragged:
+        named = named_set(draft.key, heterogeneous)
+        if named is not None:
+            may_start = named[0] != "edge" or draft.key[1] in EDGE_NAMES
+            if same(sizes.setdefault(named, lengths) if may_start else sizes.get(named, lengths[:0]), lengths):
+                roles[draft.key] = draft.role._replace(set=named)
+    shared = list(sizes)
+    for draft, lengths in ragged:
+        if draft.key not in roles:
+            roles[draft.key] = _guess(draft, lengths, sizes, shared)
+    for draft in drafts:
+        if draft.targets:
+            roles[draft.key] = _aim(draft, roles[draft.key], sizes)
+    return {draft.key: roles[draft.key] for draft in drafts}, sizes
+
+
+def _check_rows(draft: Draft, lengths: np.ndarray, expected: np.ndarray) -> None:
+    if not same(lengths, expected):
+        graph = int((lengths != expected).argmax())
+        raise ValueError(
+            f"{field_name(draft.key)} of graph {graph} has {lengths[graph]} entries along dimension "
+            f"{draft.role.dim}, but that graph has {expected[graph]} {set_name(draft.role.set)}"
+        )
+
+
+def _guess(draft: Draft, lengths: np.ndarray, sizes: Lengths, shared: list[SetKey]) -> Role:
+    """One row a graph, else a set with the same sizes, else a set of its own."""
+    store = draft.key[0]
+    fits = [
+        set_key
+        for set_key in shared
+        if (draft.role.dim == 0 if set_key == GRAPH else set_key[1] in (store, None)) and same(sizes[set_key], lengths)
+    ]
+    if not fits:
+        fits = [_new_set(draft.key, "", lengths, sizes)]
+        if draft.targets:
+            shared.append(fits[0])
+    return draft.role._replace(set=fits[0], guessed=True, rivals=tuple(fits[1:]))
+
+
+def _aim(draft: Draft, role: Role, sizes: Lengths) -> Role:
+    """Name the sets that an index points to."""
+    points_to, rivals = [], role.rivals
+    for target in draft.targets:
+        if isinstance(target, np.ndarray):
+            fits = [key for key, lengths in sizes.items() if key != GRAPH and same(lengths, target)]
+            target = fits[0] if fits else _new_set(draft.key, " range", target, sizes)
+            rivals += () if draft.key[1] == "edge_index" else tuple(fits[1:])
+        elif target not in sizes:
+            known = ", ".join(repr(level if store is None else (level, store)) for level, store in sizes)
+            raise ValueError(f"{field_name(draft.key)} points to {target[0]!r}, but the sets are {known}")
+        points_to.append(target)
+    return role._replace(points_to=tuple(points_to), rivals=rivals)
+
+
+def _new_set(key: Key, suffix: str, lengths: np.ndarray, sizes: Lengths) -> SetKey:
+    set_key = fresh_set(key, sizes, suffix)
+    sizes[set_key] = lengths
+    return set_key
+
+
+def fresh_set(key: Key, taken: Iterable[SetKey], suffix: str = "") -> SetKey:
+    """A further set, named after the field `key`."""
+    name = ".".join(steps((None, *key[1:]))) + suffix
+    while name in MAIN_LEVELS or (name, key[0]) in taken:
+        name += "_"
+    return (name, key[0])
+
+
+def main_sets(schema: Schema) -> list[SetKey]:
+    """The nodes and the edges, of each type."""
+    if schema.heterogeneous:
+        return [own_set(store) for store in schema.stores if store is not None]
+    return [own_set(None), EDGE]
+
+
+def node_anchor(names: Iterable[Any]) -> str | None:
+    """Which of these names of arrays PyG takes the number of nodes from."""
+    names = [name for name in names if isinstance(name, str)]
+    return next((name for name in names if name in NODE_NAMES), next((n for n in names if "node" in n), None))

@@ -1,0 +1,155 @@
+"""Take graphs out of a `Packed`: a run of them as views, or any of them as a copy."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tdgraph import kernels
+from tdgraph.internals.torch import is_raw, is_transformed
+from tdgraph.ops.segments import Segments, host_offsets, offsets_of, upload
+from tdgraph.packed.indices import check_indices, shift, shifted_dtype
+from tdgraph.packed.model import Key, Packed, SetKey
+
+
+def narrow(packed: Packed, start: int, stop: int) -> Packed:
+    """The graphs `start:stop`, sharing their values with `packed`."""
+    device, roles = packed.device, packed.schema.roles
+    windows = {key: host_offsets(segments)[start : stop + 1] for key, segments in packed.segments.items()}
+    segments = {key: Segments(window - window[0], device) for key, window in windows.items()}
+    columns = {}
+    for key, column in packed.columns.items():
+        role = roles[key]
+        if isinstance(column, Tensor):
+            columns[key] = column.narrow(role.dim, windows[role.set].item(0), segments[role.set].total)
+        else:
+            columns[key] = column[start:stop]
+    return Packed(packed.schema, segments, columns)
+
+
+def select(packed: Packed, index: np.ndarray) -> Packed:
+    """A copy of the graphs `index`: int64 [n], each in `0:len(packed)`."""
+    return Selector([packed])(index)
+
+
+class Selector:
+    """Copies graphs out of `parts`, which share one schema and are numbered through.
+
+    The compiled gather serves every column that it can, and torch's `index_select` the rest: those on another
+    device, those that need a gradient. Only the compiled gather can read several parts; see `is_compiled`.
+
+    Args:
+        flat: give a `Flat`, with the indices checked and shifted, and the nodes' `index` filled in.
+    """
+
+    def __init__(self, parts: Sequence[Packed], flat: bool = False) -> None:
+        self.parts, self.flat, self.warned = parts, flat, set[Key]()
+        self._prepare()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Selector, (self.parts, self.flat)
+
+    @property
+    def is_compiled(self) -> bool:
+        return self._plan is not None and not self._by_torch
+
+    def _prepare(self) -> None:
+        first, roles = self.parts[0], self.parts[0].schema.roles
+        self._sets = list(first.segments)
+        self._device = first.device
+        self._firsts = offsets_of(np.array([len(part) for part in self.parts]))
+        self._by_torch = list(first.tensors())
+        self._objects = [key for key in first.columns if key not in self._by_torch]
+        self._states = [self._state(part) for part in self.parts]
+        self._plan: Any = None
+        self._copied: list[Key] = []
+        if not first.device.type == "cpu" or kernels.forced_backend() == "torch" or is_transformed():
+            return
+        gather, columns = kernels.load("numba", "gather"), []
+        for key in self._by_torch:
+            role, tensors = roles[key], [part.columns[key] for part in self.parts]
+            targets = tuple(map(self._sets.index, role.points_to)) if self.flat else ()
+            column = gather.Column(tensors, role.dim, self._sets.index(role.set), targets, role.bounds == "markers")
+            if gather.can_copy(column):
+                self._copied.append(key)
+                columns.append(column)
+        self._by_torch = [key for key in self._by_torch if key not in self._copied]
+        self._plan = gather.Plan([[part.offsets(key) for key in self._sets] for part in self.parts], columns)
+        self._dtypes = [column.tensors[0].dtype for column in columns]
+        self._narrow = [at for at, c in enumerate(columns) if c.targets and self._dtypes[at] is not torch.int64]
+        self._numbered = [at for at, key in enumerate(self._sets) if self.flat and key[0] == "node"]
+
+    @staticmethod
+    def _state(part: Packed) -> list[Any]:
+        """What the plan took for granted. `share_memory_()`, for one, moves a tensor's storage."""
+        return [
+            (column.data_ptr(), column.shape, column.stride(), column.dtype, column.requires_grad)
+            for column in part.columns.values()
+            if isinstance(column, Tensor) and column.is_cpu and not is_transformed() and is_raw(column)
+        ]
+
+    def __call__(self, index: np.ndarray, numbers: Sequence[int] | None = None) -> Packed:
+        """The graphs `index`. Messages call them by `numbers`."""
+        owners = np.searchsorted(self._firsts, index, side="right") - 1 if len(self.parts) > 1 else None
+        used = [0] if owners is None else np.unique(owners).tolist()
+        if any(self._state(self.parts[part]) != self._states[part] for part in used):
+            self._prepare()
+        if owners is not None and not self.is_compiled:
+            raise RuntimeError("A tensor of the data set changed its type or layout in the middle of an epoch")
+        schema, first = self.parts[0].schema, self.parts[0]
+        if self._plan is None:
+            starts = {key: first.offsets(key)[index] for key in self._sets}
+            segments = {
+                key: Segments(offsets_of(first.offsets(key)[index + 1] - start), self._device)
+                for key, start in starts.items()
+            }
+            columns, suspect = {}, False
+        else:
+            starts, segments, columns, suspect = self._copy(index)
+        rows: dict[SetKey, Tensor] = {}
+        for key in self._by_torch:
+            role, column = schema.roles[key], first.columns[key]
+            if role.set not in rows:
+                chosen = segments[role.set]
+                moves = upload(starts[role.set] - host_offsets(chosen)[:-1], self._device)
+                rows[role.set] = torch.arange(chosen.total, device=self._device) + moves[chosen.index]
+            columns[key] = column.index_select(role.dim, rows[role.set].to(column.device))
+            if self.flat and role.points_to:
+                if column.is_cpu:  # elsewhere the check would wait for the device
+                    check_indices(Packed(schema, segments, columns), [key], self.warned, numbers)
+                columns[key] = shift(columns[key], role, segments)
+        for key in self._objects:
+            columns[key] = first.columns[key][index] if owners is None else self._mix(key, index, owners, used)
+        if suspect:
+            check_indices(Selector(self.parts)(index), self._copied, self.warned, numbers)
+        return Packed(schema, segments, columns)
+
+    def _copy(self, index: np.ndarray) -> tuple[Any, dict[SetKey, Segments], dict[Key, Any], bool]:
+        where, ptrs = self._plan.locate(index)
+        dtypes, roles = self._dtypes, self.parts[0].schema.roles
+        if self._narrow:
+            dtypes = list(dtypes)
+            for at in self._narrow:
+                role = roles[self._copied[at]]
+                largest = max(ptrs[self._sets.index(key), -1] for key in role.points_to)
+                dtypes[at] = shifted_dtype(dtypes[at], role, largest)
+        copies, numbered, strays = self._plan.copy(where, ptrs, dtypes, self._numbered)
+        indices = dict(zip(self._numbered, numbered))
+        segments = {key: Segments(ptrs[at], self._device, indices.get(at)) for at, key in enumerate(self._sets)}
+        suspect = bool(strays) and any(
+            strays >> min(at, 62) & 1 and roles[key].bounds and key not in self.warned
+            for at, key in enumerate(self._copied)
+        )
+        starts = dict(zip(self._sets, where)) if self._by_torch else None
+        return starts, segments, dict(zip(self._copied, copies)), suspect
+
+    def _mix(self, key: Key, index: np.ndarray, owners: np.ndarray, used: list[int]) -> np.ndarray:
+        values = np.empty(len(index), object)
+        for part in used:
+            chosen = owners == part
+            values[chosen] = self.parts[part].columns[key][index[chosen] - self._firsts[part]]
+        return values

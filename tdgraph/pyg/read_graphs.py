@@ -1,0 +1,300 @@
+"""Pack separate graphs. This is the one reader that visits each graph: a few short passes for each field."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping, Sequence
+from operator import itemgetter
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch_geometric import EdgeIndex
+from torch_geometric.data import Data, HeteroData
+from torch_geometric.data.data import BaseData
+
+from tdgraph.internals import pyg
+from tdgraph.packed.field import Fields, declared
+from tdgraph.packed.join import concatenate, rows_of
+from tdgraph.packed.model import NOTES, Item, Key, Packed, Role, Store, field_name, objects, own_set
+from tdgraph.packed.roles import Draft, Lengths, node_anchor
+from tdgraph.pyg import rules
+from tdgraph.pyg.assemble import assemble
+
+
+def as_graph(sample: Any, number: int) -> Any:
+    """A PyG graph from one, from a mapping of its fields, or from an object with `to_dict()`."""
+    if isinstance(sample, BaseData):
+        return sample
+    fields = sample if isinstance(sample, Mapping) or not hasattr(sample, "to_dict") else sample.to_dict()
+    if not isinstance(fields, Mapping):
+        raise TypeError(
+            f"graph {number} is a {type(sample).__name__}; expected Data, HeteroData, a mapping of fields, "
+            f"or an object with to_dict()"
+        )
+    if "_global_store" in fields or any(isinstance(name, tuple) for name in fields):
+        return HeteroData.from_dict(dict(fields))
+    return Data().update(fields)
+
+
+def read_graphs(
+    graphs: Sequence[Any],
+    fields: Fields | None = None,
+    exclude: Collection[str] = (),
+    numbers: Sequence[int] | None = None,
+) -> Packed:
+    """A copy of PyG `graphs`, less the fields `exclude`. Messages call the graphs by `numbers`."""
+    if not graphs:
+        return assemble(Data, [None], 0, [], {}, None)
+    reader = Reader(graphs, fields, numbers)
+    drafts = [draft for store in reader.mappings for draft in reader.read_store(store, exclude)]
+    return assemble(type(graphs[0]), list(reader.mappings), len(graphs), drafts, reader.nodes, fields)
+
+
+class Reader:
+    """Reads fields out of `graphs`. A graph that lacks a type has an empty mapping for it."""
+
+    def __init__(self, graphs: Sequence[Any], fields: Fields | None, numbers: Sequence[int] | None = None) -> None:
+        self.graphs, self.fields = graphs, fields
+        self.numbers = range(len(graphs)) if numbers is None else numbers
+        classes = set(map(type, graphs))
+        self.heterogeneous = isinstance(graphs[0], HeteroData)
+        self.own_rules = any(map(rules.has_own_rules, classes))
+        if any(issubclass(kind, HeteroData) != self.heterogeneous for kind in classes):
+            other = next(at for at, graph in enumerate(graphs) if isinstance(graph, HeteroData) != self.heterogeneous)
+            raise ValueError(f"Of graph {self.numbers[0]} and graph {self.numbers[other]}, only one is heterogeneous")
+        if self.heterogeneous:
+            each = [pyg.mappings(graph) for graph in graphs]
+            stores = dict.fromkeys(store for mappings in each for store in mappings)
+            order = sorted(stores, key=lambda store: isinstance(store, tuple))
+            self.mappings = {store: [mappings.get(store, {}) for mappings in each] for store in order}
+        else:
+            self.mappings = {None: pyg.only_mappings(graphs)}
+        self._sizes: dict[Key, np.ndarray] = {}
+        self.nodes: Lengths = {}
+        for store in self.mappings:
+            if isinstance(store, str) or not self.heterogeneous:
+                self._count_nodes(store)
+
+    def _storage(self, at: int, store: Store) -> Any:
+        return pyg.stores(self.graphs[at]).get(store)
+
+    def _count_nodes(self, store: Store) -> None:
+        mappings = self.mappings[store]
+        lead = next((at for at, mapping in enumerate(mappings) if mapping), 0)
+        first, storage = mappings[lead], self._storage(lead, store)
+        anchor = node_anchor(name for name, value in first.items() if isinstance(value, (Tensor, np.ndarray)))
+        explicit = sum(["num_nodes" in mapping for mapping in mappings])
+        counts = None
+        try:
+            if explicit == len(mappings):
+                counts = [int(mapping["num_nodes"]) for mapping in mappings]
+            elif anchor and not explicit and self.graphs[lead].__cat_dim__(anchor, first[anchor], storage) == 0:
+                counts = [mapping[anchor].shape[0] if mapping else 0 for mapping in mappings]
+                self._sizes[store, anchor] = np.array(counts, np.int64)
+        except (KeyError, AttributeError, IndexError):
+            pass  # uneven graphs: each is asked below, and reading the field then names the fault
+        if counts is None:
+            if first and not explicit and not storage.can_infer_num_nodes:
+                return
+            counts = [(self._storage(at, store).num_nodes or 0) if mapping else 0 for at, mapping in enumerate(mappings)]
+        sizes = self._sizes.get((store, anchor))
+        sizes = self.nodes[own_set(store)] = np.array(counts, np.int64) if sizes is None else sizes
+        if explicit and sizes.min() < 0:
+            raise ValueError(f"num_nodes of graph {self.numbers[sizes.argmin()]} is {sizes.min()}")
+
+    def read_store(self, store: Store, exclude: Collection[str]) -> list[Draft]:
+        mappings = self.mappings[store]
+        having: Sequence[int] = range(len(mappings))
+        if store is not None and not all(mappings):
+            having = [at for at in having if mappings[at]]
+            mappings = [mappings[at] for at in having]
+        names = dict.fromkeys(mappings[0] if mappings else ())
+        if len(set(map(len, mappings))) > 1 or "num_nodes" in names:
+            names = dict.fromkeys([name for mapping in mappings for name in mapping])
+        drafts = []
+        for name in names:
+            key = (store, name)
+            if name == "num_nodes":
+                if name not in exclude and own_set(store) in self.nodes:
+                    drafts.append(Draft(key, None, Role(form="count")))
+            elif name not in exclude:
+                drafts += self._read_present(key, mappings, having)
+        return drafts
+
+    def _read_present(self, key: Key, mappings: list[dict[str, Any]], having: Sequence[int]) -> list[Draft]:
+        store, name = key
+        try:
+            values = list(map(itemgetter(name), mappings))
+        except KeyError:
+            lead = next(at for at, mapping in zip(having, mappings) if name in mapping)
+            for at, mapping in zip(having, mappings):
+                if name not in mapping and (store is None or self._has_members(at, store)):
+                    raise ValueError(
+                        f"{field_name(key)} is missing in graph {self.numbers[at]}, "
+                        f"but graph {self.numbers[lead]} has it"
+                    ) from None
+            having = [at for at, mapping in zip(having, mappings) if name in mapping]
+            values = [mapping[name] for mapping in mappings if name in mapping]
+        return self.read(key, values, having)
+
+    def _has_members(self, at: int, store: Store) -> bool:
+        if isinstance(store, tuple):
+            return bool(self._storage(at, store).num_edges)
+        return own_set(store) not in self.nodes or bool(self.nodes[own_set(store)][at])
+
+    def read(self, key: Key, values: list[Any], having: Sequence[int]) -> list[Draft]:
+        """The drafts for one field, whose `values` come from the graphs `having`."""
+        kind = rules.kind_of(values[0])
+        if kind in ("mapping", "list"):
+            return self._read_nested(key, values, having, kind)
+        if kind == "object":
+            return [Draft(key, self._per_graph(values, having), Role(form="object"))]
+        if kind == "exotic":
+            return self._read_exotic(key, values, having)
+        if kind == "number":
+            return self._read_numbers(key, values, having)
+        if not set(map(type, values)).issubset(rules.DENSE):
+            self._expect(key, values, having, ("tensor", "wrapped"))
+            return self._read_wrapped(key, values, having)
+        return [self._read_tensors(key, values, having)]
+
+    def _expect(self, key: Key, values: list[Any], having: Sequence[int], kinds: tuple[str, ...]) -> None:
+        for at, value in zip(having, values):
+            if rules.kind_of(value) not in kinds:
+                raise ValueError(
+                    f"{field_name(key)} of graph {self.numbers[at]} is a {type(value).__name__} of another kind "
+                    f"than the {type(values[0]).__name__} of graph {self.numbers[having[0]]}"
+                )
+
+    def _per_graph(self, values: list[Any], having: Sequence[int]) -> np.ndarray:
+        if len(having) == len(self.graphs):
+            return objects(values)
+        column = np.full(len(self.graphs), None, object)
+        column[having] = objects(values)
+        return column
+
+    def _spread(self, per_graph: Any, having: Sequence[int]) -> np.ndarray:
+        """[len(having), ...] -> [B, ...], with 0 for the other graphs."""
+        given = np.asarray(per_graph)
+        if len(having) == len(self.graphs):
+            return given
+        whole = np.zeros((len(self.graphs), *given.shape[1:]), given.dtype)
+        whole[having] = given
+        return whole
+
+    def _read_nested(self, key: Key, values: list[Any], having: Sequence[int], kind: str) -> list[Draft]:
+        def entries(value: Any) -> Any:
+            return set(value) if kind == "mapping" else len(value)
+
+        for at, value in zip(having, values):
+            if not isinstance(value, Mapping if kind == "mapping" else Sequence) or entries(value) != entries(values[0]):
+                raise ValueError(
+                    f"{field_name(key)} of graph {self.numbers[at]} has other entries than that of graph "
+                    f"{self.numbers[having[0]]}, which has {entries(values[0])}"
+                )
+        places = [(name, name) for name in values[0]] if kind == "mapping" else [(Item(at), at) for at in range(len(values[0]))]
+        return [draft for step, at in places for draft in self.read((*key, step), [value[at] for value in values], having)]
+
+    def _read_exotic(self, key: Key, values: list[Any], having: Sequence[int]) -> list[Draft]:
+        if len(having) < len(self.graphs):
+            missing = min(set(range(len(self.graphs))) - set(having))
+            raise rules.Unsupported(f"{field_name(key)} is missing in graph {self.numbers[missing]}, and is no dense tensor")
+        self._expect(key, values, having, ("exotic",))
+        strided = isinstance(values[0], Tensor) and values[0].layout in (torch.strided, torch.jagged)
+        incs = self._ask_increments(key, values, having) if strided else [0] * len(values)
+        cat_dim = self._cat_dim(key, values[0], having[0])
+        notes = objects([(cat_dim, inc) for inc in incs])
+        return [Draft(key, objects(values), Role(form="exotic")), Draft((*key, NOTES), notes, Role(form="notes"))]
+
+    def _read_numbers(self, key: Key, values: list[Any], having: Sequence[int]) -> list[Draft]:
+        try:
+            column = torch.tensor(values)
+        except (TypeError, ValueError, RuntimeError, OverflowError) as error:
+            self._expect(key, values, having, ("number",))
+            raise ValueError(f"{field_name(key)} does not fit a tensor: {error}") from error
+        drafts = [self._aimed(Draft(key, column, Role(form="number")), values, having)]
+        if column.is_floating_point():  # float32 has rounded them
+            drafts.append(Draft((*key, NOTES), self._per_graph(values, having), Role(form="notes")))
+        return drafts
+
+    def _read_wrapped(self, key: Key, values: list[Any], having: Sequence[int]) -> list[Draft]:
+        plain = [value if type(value) in rules.DENSE else value.as_tensor() for value in values]
+        drafts = [self._read_tensors(key, plain, having, values)]
+        if len(set(map(type, values))) == 1 and len(having) == len(self.graphs):
+            drafts.append(Draft((*key, NOTES), objects([_wrapper_notes(value) for value in values]), Role(form="notes")))
+        return drafts
+
+    def _cat_dim(self, key: Key, value: Any, at: int) -> Any:
+        return self.graphs[at].__cat_dim__(rules.rule_name(key), value, self._storage(at, key[0]))
+
+    def _read_tensors(
+        self, key: Key, values: list[Tensor], having: Sequence[int], originals: list[Any] | None = None
+    ) -> Draft:
+        lead = values[0] if values[0].numel() else max(values, key=lambda value: (value.numel() > 0, value.dim()))
+        field, numbers = declared(self.fields, key), self.numbers
+        if len(having) < len(numbers):
+            numbers = [numbers[at] for at in having]
+        cat_dim = self._cat_dim(key, lead, having[0]) if field is None else None if field.level == "graph" else field.dim
+        if cat_dim is None or not lead.dim():
+            role, lengths = Role(form="stacked"), None
+            column = _stack(key, values, numbers)
+        else:
+            if not isinstance(cat_dim, int) or not -lead.dim() <= cat_dim < lead.dim():
+                raise ValueError(f"{field_name(key)} has the shape {list(lead.shape)}, with no dimension {cat_dim}")
+            role, lengths = Role(dim=cat_dim % lead.dim()), None if cat_dim else self._sizes.get(key)
+            if lengths is None:
+                try:
+                    sizes = [value.shape[role.dim] for value in values]
+                except IndexError:
+                    sizes = [rows_of(value, role.dim) for value in values]
+                lengths = self._spread(np.array(sizes, np.int64), having)
+            column = concatenate(key, values, role.dim, numbers)
+        draft = self._aimed(Draft(key, column, role, lengths), originals or values, having)
+        if (draft.targets or (field and field.points_to)) and column.is_floating_point() and lengths is not None:
+            filled = [value for value in values if value.numel()]  # an empty float tensor has no say in the type
+            draft.values = concatenate(key, filled, role.dim) if filled else column.long()
+        return draft
+
+    def _aimed(self, draft: Draft, values: list[Any], having: Sequence[int]) -> Draft:
+        """`draft` with PyG's increments, unless it is declared."""
+        if draft.lengths is None and len(having) < len(self.graphs):
+            draft.lengths, draft.role = self._spread(np.ones(len(having), np.int64), having), draft.role._replace(form="rows")
+        if not declared(self.fields, draft.key):
+            self.aim(draft, values, having)
+        return draft
+
+    def aim(self, draft: Draft, values: list[Any], having: Sequence[int]) -> None:
+        key, role = draft.key, draft.role
+        if self.own_rules or rules.counts_batches(key, role):
+            asked = self._ask_increments(key, values, having)
+            incs = self._spread([inc.tolist() if isinstance(inc, Tensor) else inc for inc in asked], having)
+            aimed = rules.aim_by_increments(key, role, draft.values.dim(), incs, self.nodes, self.heterogeneous)
+        else:
+            aimed = rules.aim_by_name(key, role, self.heterogeneous)
+        draft.role, draft.targets = aimed
+
+    def _ask_increments(self, key: Key, values: list[Any], having: Sequence[int]) -> list[Any]:
+        name = rules.rule_name(key)
+        no_largest = "batch" in name and not self.own_rules  # PyG's rule fails on an empty tensor
+        return [
+            0 if no_largest and not value.numel() else self.graphs[at].__inc__(name, value, self._storage(at, key[0]))
+            for at, value in zip(having, values)
+        ]
+
+
+def _stack(key: Key, values: list[Tensor], numbers: Sequence[int]) -> Tensor:
+    for number, value in zip(numbers, values):
+        if value.shape != values[0].shape:
+            raise ValueError(
+                f"{field_name(key)} of graph {number} has shape {list(value.shape)}; "
+                f"graph {numbers[0]} has {list(values[0].shape)}"
+            )
+    return torch.stack(values)
+
+
+def _wrapper_notes(value: Any) -> dict[str, Any]:
+    """The arguments that make an `EdgeIndex` or an `Index` of a plain tensor."""
+    if isinstance(value, EdgeIndex):
+        return {"sparse_size": value.sparse_size(), "sort_order": value.sort_order, "is_undirected": value.is_undirected}
+    return {"dim_size": value.dim_size, "is_sorted": value.is_sorted}

@@ -1,0 +1,190 @@
+"""From a `Packed` to PyG's objects: one `Batch`, or a graph each."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch_geometric import EdgeIndex, Index
+
+from tdgraph.internals import pyg
+from tdgraph.ops.segments import Segments, host_offsets
+from tdgraph.packed.indices import unshift
+from tdgraph.packed.model import GRAPH, NOTES, TENSOR_FORMS, Flat, Item, Key, Packed, Role, Schema, own_set
+from tdgraph.pyg.rules import rule_name
+
+_IMPLY_NODES = frozenset({"x", "pos", "batch", "adj", "adj_t", "edge_index", "face"})
+
+
+def put(root: dict[Any, Any], path: Sequence[Any], value: Any) -> None:
+    """Set a value within nested dicts and lists, making them on the way. List items come in order."""
+    node: Any = root
+    for step, following in itertools.zip_longest(path, path[1:]):
+        fresh = value if following is None else [] if isinstance(following, Item) else {}
+        if not isinstance(step, Item):
+            node = node.setdefault(step, fresh)
+            continue
+        if step.position == len(node):
+            node.append(fresh)
+        node = node[step.position]
+
+
+def numbered_stores(schema: Schema) -> list[Any]:
+    """The stores to which PyG gives a `batch` and a `ptr`: those from which it can tell a number of nodes."""
+    having = {key[0] for key in schema.roles if key[1] in _IMPLY_NODES or "node" in key[1]}
+    return [store for store in schema.stores if store in having and isinstance(store, str) == schema.heterogeneous]
+
+
+class BatchWriter:
+    """Makes what `Batch.from_data_list` would, with its bookkeeping, from a `Flat` of this schema.
+
+    Args:
+        numbered: the stores that get a `batch` vector, if fields that decide this were dropped from `schema`.
+    """
+
+    def __init__(
+        self, schema: Schema, follow: Collection[str] = (), exclude: Collection[str] = (), numbered: Any = None
+    ) -> None:
+        self.schema, self.follow = schema, follow
+        self.numbered = numbered_stores(schema) if numbered is None else numbered
+        roles = {
+            key: role
+            for key, role in schema.roles.items()
+            if role.form != "notes" and key[1] not in exclude and key[1] != "ptr"
+        }
+        # Each field, with whether only PyG can collate it.
+        self._entries = [
+            (key, role, role.form == "exotic" or (role.form == "rows" and (*key, NOTES) in schema.roles))
+            for key, role in roles.items()
+        ]
+        self._dims = {rule_name(key): role.dim for key, role in roles.items() if role.declared}
+
+    def __call__(self, flat: Flat) -> Any:
+        stores, count, segments, columns = self.schema.stores, len(flat), flat.segments, flat.columns
+        values: pyg.Mappings = {store: {} for store in stores}
+        slices: pyg.Mappings = {store: {} for store in stores}
+        incs: pyg.Mappings = {store: {} for store in stores}
+        offsets = {key: torch.from_numpy(host_offsets(each)) for key, each in segments.items()}
+        zeros, counts = torch.from_numpy(np.zeros(count, np.int64)), {}
+        for key, role, special in self._entries:
+            store, name = key[0], key[1]
+            if role.form == "count":
+                values[store][name] = segments[own_set(store)].total
+                counts[store] = flat.lengths(own_set(store)).tolist()
+                continue
+            if special and count:
+                value, cuts, inc = _collate_by_pyg(flat, key, role)
+            elif role.form in TENSOR_FORMS:
+                value, cuts = columns[key], offsets[role.set]
+                inc = _increments(flat, value, role) if role.points_to else zeros
+            else:
+                value, cuts, inc = columns[key].tolist(), offsets[GRAPH], None
+            if len(key) == 2:
+                values[store][name], slices[store][name], incs[store][name] = value, cuts, inc
+            else:
+                for root, entry in ((values, value), (slices, cuts), (incs, inc)):
+                    put(root[store], key[1:], entry)
+            if name in self.follow and cuts is not None and not isinstance(cuts, dict) and cuts.dim() == 1:
+                rows = Segments(cuts.numpy(), flat.device)
+                put(values[store], (f"{name}_batch", *key[2:]), rows.index)
+                put(values[store], (f"{name}_ptr", *key[2:]), rows.ptr)
+        for store in self.numbered:
+            nodes = segments[own_set(store)]
+            values[store]["batch"], values[store]["ptr"] = nodes.index, nodes.ptr
+        batch = pyg.build_batch(self.schema.data_class, values, count, slices, incs, counts)
+        if self._dims:
+            batch.__dict__["__cat_dim__"] = DeclaredDims(self.schema.data_class, self._dims)
+        return batch
+
+
+class DeclaredDims:
+    """A batch's `__cat_dim__`, so that PyG splits declared fields along the declared dimension."""
+
+    def __init__(self, data_class: type, dims: dict[str, int]) -> None:
+        self.data_class, self.dims = data_class, dims
+
+    def __call__(self, name: str, *args: Any, **kwargs: Any) -> Any:
+        if name in self.dims:
+            return self.dims[name]
+        return pyg.template(self.data_class).__cat_dim__(name, *args, **kwargs)
+
+
+class MarkedIncrements:
+    """Stands in for the increments of a field with markers, so that PyG does not shift those back."""
+
+    def __init__(self, incs: Tensor, values: Tensor, offsets: np.ndarray, dim: int) -> None:
+        self.incs, self.values, self.offsets, self.axis = incs, values, offsets, dim
+
+    def dim(self) -> int:
+        return 2  # more than 1: PyG then subtracts without a look at the value
+
+    def __getitem__(self, graph: int) -> Tensor:
+        start, stop = self.offsets[graph], self.offsets[graph + 1]
+        values = self.values.narrow(self.axis, int(start), int(stop - start))
+        return (values >= 0) * self.incs[graph].to(values)
+
+
+def _increments(flat: Flat, value: Tensor, role: Role) -> Any:
+    if role.shift_shape:
+        starts = np.stack([flat.offsets(key)[:-1] for key in role.points_to], 1).reshape(-1, *role.shift_shape)
+    else:
+        starts = flat.offsets(role.points_to[0])[:-1]
+    incs = torch.from_numpy(starts)
+    return MarkedIncrements(incs, value, flat.offsets(role.set), role.dim) if role.bounds == "markers" else incs
+
+
+def _collate_by_pyg(flat: Flat, key: Key, role: Role) -> tuple[Any, Any, Any]:
+    notes = flat.columns[(*key, NOTES)]
+    if role.form == "exotic":
+        return collate_exotic(flat, key)
+    column = flat.columns[key]
+    local = unshift(key, column, role, flat.segments) if role.points_to else column
+    sizes = [flat.lengths(target) for target in role.points_to] or [np.zeros(len(flat), np.int64)]
+    incs = torch.from_numpy(np.stack(sizes, 1)).view(len(flat), *role.shift_shape)
+    return pyg.collate_values(rule_name(key), _split(flat, local, role, notes), role.dim, incs.unbind())
+
+
+def collate_exotic(packed: Packed, key: Key) -> tuple[Any, Any, Any]:
+    """PyG's collation of sparse matrices and the like: the value, its slices and its increments."""
+    cat_dims, incs = zip(*packed.columns[(*key, NOTES)])
+    return pyg.collate_values(rule_name(key), packed.columns[key].tolist(), cat_dims[0], incs)
+
+
+def _split(packed: Packed, column: Any, role: Role, notes: np.ndarray | None) -> Sequence[Any]:
+    """Each graph's value."""
+    if role.form == "number" and not column.requires_grad and not column.is_meta:
+        exact = notes is not None and torch.equal(torch.tensor(notes.tolist()).to(column), column)
+        return (notes if exact else column).tolist()
+    if role.form != "rows":
+        return column.unbind() if isinstance(column, Tensor) else column.tolist()
+    pieces = column.split_with_sizes(packed.lengths(role.set).tolist(), role.dim)
+    if notes is None:
+        return pieces
+    return [(Index if "dim_size" in note else EdgeIndex)(piece.contiguous(), **note) for piece, note in zip(pieces, notes)]
+
+
+def to_graphs(packed: Packed) -> list[Any]:
+    """A PyG graph for each graph. Their tensors are views of the columns."""
+    schema, count = packed.schema, len(packed)
+    if not count:
+        return []
+    mappings: dict[Any, list[dict[str, Any]]] = {store: [{} for _ in range(count)] for store in schema.stores}
+    for key, role in schema.roles.items():
+        if role.form == "notes":
+            continue
+        if role.form == "count":
+            values = packed.lengths(own_set(key[0])).tolist()
+        else:
+            values = _split(packed, packed.columns[key], role, packed.columns.get((*key, NOTES)))
+        name = key[1]
+        for mapping, value in zip(mappings[key[0]], values):
+            if len(key) > 2:
+                put(mapping, key[1:], value)
+            elif value is not None:
+                mapping[name] = value
+    model = pyg.template(schema.data_class)
+    return [pyg.build(schema.data_class, model, dict(zip(mappings, each))) for each in zip(*mappings.values())]

@@ -1,0 +1,40 @@
+import importlib.util
+import os
+
+import pytest
+import torch
+
+# Triton reads this when a kernel is defined, so it is set before anything imports one.
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(
+    params=["torch", "numba", "triton", "torch_scatter", pytest.param("cuda", marks=pytest.mark.gpu)]
+)
+def device(request, monkeypatch):
+    """Forces each back end in turn, and gives the device for its tensors."""
+    if request.param == "cuda":
+        return "cuda"
+    if importlib.util.find_spec(request.param) is None:
+        pytest.skip(f"{request.param} is not installed")
+    if request.param == "triton" and torch.cuda.is_available():
+        pytest.skip("Triton runs on the GPU here, not in its interpreter")
+    monkeypatch.setenv("TDGRAPH_BACKEND", request.param)
+    return "cpu"
+
+
+@pytest.fixture(params=["", "torch"], ids=["compiled", "torch"])
+def both_gathers(request, monkeypatch):
+    """Runs a test on the compiled gather and on the plain torch one."""
+    monkeypatch.setenv("TDGRAPH_BACKEND", request.param)

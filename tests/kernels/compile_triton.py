@@ -1,0 +1,70 @@
+"""Compile what the Triton launchers would launch, for a GPU that need not be there.
+
+    python tests/kernels/compile_triton.py 90
+
+prints one JSON line a kernel, with its registers, its spills and the widths of its loads in bits.
+"""
+
+import json
+import re
+import subprocess
+import sys
+import tempfile
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.runtime import JITFunction, driver
+
+from tdgraph.kernels import stats
+
+
+class AbsentGpu:
+    def get_current_target(self):
+        return GPUTarget("cuda", int(sys.argv[1]), 32)
+
+    def get_current_device(self):
+        return 0
+
+    def get_current_stream(self, device):
+        return 0
+
+
+def describe(compiled):
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(compiled.asm["cubin"])
+        file.flush()
+        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
+    ptx = compiled.asm["ptx"]
+    loads = re.findall(r"ld\.global(?:\.\w+)*?(?:\.v(\d))?\.[bfus](\d+)\s", ptx)
+    return {
+        "registers": int(re.search(r"REG:(\d+)", usage)[1]),
+        "spilled": int(re.search(r"STACK:(\d+)", usage)[1]),
+        "loads": sorted({int(count or 1) * int(bits) for count, bits in loads}),
+        "atomics": bool(re.search(r"\b(atom|red)\.global", ptx)),
+    }
+
+
+def compile_instead(kernel, grid):
+    def launch(*args, **kwargs):
+        compiled = kernel.run(*args, grid=grid, warmup=True, **kwargs)
+        print(json.dumps({"kernel": kernel.__name__, **case, **describe(compiled)}), flush=True)
+
+    return launch
+
+
+if __name__ == "__main__":
+    driver.set_active(AbsentGpu())
+    JITFunction.__getitem__ = compile_instead
+    from tdgraph.kernels import triton_segments as segments
+
+    jobs = {"sum": [stats.SUM], "max": [stats.MAX, stats.MAX_TIES], "all": list(range(stats.COUNT))}
+    cases = [(job, width, torch.float32) for job in ("sum", "max") for width in (1, 3, 64, 256)]
+    cases += [("all", 64, torch.float32), ("all", 1, torch.float64), ("sum", 3, torch.float16)]
+    cases += [("max", 64, torch.bfloat16), ("sum", 300, torch.float32)]
+    for job, width, dtype in cases:
+        case = {"job": job, "width": width, "dtype": str(dtype)}
+        x, ptr = torch.zeros(1000, width, dtype=dtype), torch.tensor([0, 1000])
+        found = segments.reduce(x, ptr, jobs[job], x)
+        grads = {stat: value for stat, value in found.items() if stat not in (stats.MAX_TIES, stats.MIN_TIES)}
+        segments.spread(x, ptr, found, grads, x.shape, dtype, x)
