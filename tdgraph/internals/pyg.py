@@ -8,11 +8,12 @@ from collections.abc import Sequence
 from types import SimpleNamespace
 from typing import Any
 
-from torch_geometric.data import Batch
+from torch_geometric.data import Batch, Data, HeteroData
 from torch_geometric.data.collate import _collate
 from torch_geometric.data.separate import _separate
 from torch_geometric.data.storage import EdgeStorage, NodeStorage
 
+GRAPH_CLASSES = (Data, HeteroData)  # those whose storages the functions here know
 Mappings = dict[Any, dict[str, Any]]  # the fields of each store
 
 
@@ -108,3 +109,8 @@ def collate_values(name: str, values: list[Any], cat_dim: Any, incs: Sequence[An
 def separate_value(name: str, value: Any, at: int, slices: Any, incs: Any, batch: Any, store: Any) -> Any:
     """One graph's share of a collated `value`. With `incs`, it is shifted back."""
     return _separate(name, value, at, slices, incs, batch, store, isinstance(batch, Batch))
+
+
+def stand_in_storage(key: Any) -> Any:
+    """An empty storage for a type, to ask `__cat_dim__` with."""
+    return EdgeStorage(_key=key) if isinstance(key, tuple) else NodeStorage(_key=key)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from contextlib import AbstractContextManager, nullcontext
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -52,3 +53,8 @@ def assert_on_device(condition: Tensor, message: str) -> None:
 def ordinary_tensors() -> AbstractContextManager[object]:
     """Leaves inference mode, for tensors that are cached and may later meet autograd."""
     return torch.inference_mode(False) if torch.is_inference_mode_enabled() else nullcontext()
+
+
+def parse_to(*args: Any, **kwargs: Any) -> tuple[torch.device | None, torch.dtype | None, bool]:
+    """The device, the type and `non_blocking`, from the arguments of `Tensor.to`."""
+    return torch._C._nn._parse_to(*args, **kwargs)[:3]

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from tdgraph.packed.model import GRAPH, Key, SetKey, Store, field_name, own_set, steps
+from tdgraph.packed.model import GRAPH, Key, Role, SetKey, Store, field_name, own_set, steps
 
 
 @dataclass(frozen=True)
@@ -91,3 +91,14 @@ def target_sets(points_to: Any, key: Key, stores: tuple[Store, ...], heterogeneo
     return tuple(
         own_set(name) if isinstance(name, tuple) else level_set(name, key, stores, heterogeneous) for name in names
     )
+
+
+def as_field(key: Key, role: Role) -> Field:
+    """The declaration that gives `role` to `key`."""
+
+    def name(set_key: SetKey) -> Any:
+        return set_key[1] if set_key[0] in ("node", "edge") and set_key[1] is not None else set_key[0]
+
+    targets = tuple(map(name, role.points_to))
+    level = role.set[0] if role.set[1] == key[0] else name(role.set)
+    return Field(level, targets[0] if len(targets) == 1 else targets or None, role.dim)

@@ -43,11 +43,11 @@ def _other_dims(tensor: Tensor, dim: int) -> tuple[Any, ...]:
     return tensor.dim(), tensor.shape[:dim], tensor.shape[dim + 1 :]
 
 
-def cat(parts: Sequence[Packed]) -> Packed:
-    """All the graphs of `parts`, copied."""
-    parts = reconcile(parts)
+def cat(parts: Sequence[Packed], numbers: list[int] | None = None) -> Packed:
+    """All the graphs of `parts`, copied. Messages call each part's first graph by `numbers`."""
+    parts = reconcile(parts, numbers)
     first = parts[0]
-    numbers = offsets_of(np.array([len(part) for part in parts])).tolist()
+    numbers = numbers or offsets_of(np.array([len(part) for part in parts])).tolist()
     columns = {}
     for key, column in first.columns.items():
         pieces = [part.columns[key] for part in parts]
@@ -67,16 +67,17 @@ def _part_lengths(part: Packed, key: SetKey | None) -> np.ndarray:
     return part.lengths(key) if key is not None and key in part.segments else np.zeros(len(part), np.int64)
 
 
-def reconcile(parts: Sequence[Packed]) -> Sequence[Packed]:
+def reconcile(parts: Sequence[Packed], numbers: list[int] | None = None) -> Sequence[Packed]:
     """The parts that have graphs, with one schema. Guesses that disagree are made again on all of them."""
     parts = [part for part in parts if len(part)] or [max(parts, key=lambda part: len(part.columns))]
     first = parts[0]
-    numbers = offsets_of(np.array([len(part) for part in parts])).tolist()
+    starts = offsets_of(np.array([len(part) for part in parts])).tolist()
+    numbers = numbers or starts
     for number, part in zip(numbers, parts):
         if part.device != first.device:
-            raise ValueError(f"graph {number} is on {part.device}; graph 0 is on {first.device}")
+            raise ValueError(f"graph {number} is on {part.device}; graph {numbers[0]} is on {first.device}")
         if part.schema.heterogeneous != first.schema.heterogeneous:
-            raise ValueError(f"Of graph 0 and graph {number}, only one is heterogeneous")
+            raise ValueError(f"Of graph {numbers[0]} and graph {number}, only one is heterogeneous")
     if all(part.schema == first.schema and part.segments.keys() == first.segments.keys() for part in parts):
         return parts
 
@@ -92,7 +93,7 @@ def reconcile(parts: Sequence[Packed]) -> Sequence[Packed]:
             {key: Segments(offsets_of(size[start : start + len(part)]), first.device) for key, size in sizes.items()},
             {draft.key: draft.values[at] for draft in drafts if draft.values},
         )
-        for at, (start, part) in enumerate(zip(numbers, parts))
+        for at, (start, part) in enumerate(zip(starts, parts))
     ]
 
 

@@ -46,6 +46,12 @@ def to(packed: Packed, device: torch.device | None, dtype: torch.dtype | None, n
     return map_tensors(packed, convert, device)
 
 
+def clone(packed: Packed) -> Packed:
+    """A copy that shares no tensor with `packed`."""
+    segments = {key: Segments(host_offsets(old), packed.device) for key, old in packed.segments.items()}
+    return map_tensors(packed, lambda tensor, _: tensor.clone()).updated(segments=segments)
+
+
 def block_layout(sizes: Sequence[int]) -> tuple[list[int], int]:
     """Where pieces of these sizes in bytes start within one block, and the size of that block."""
     starts, end = [], 0
@@ -79,4 +85,13 @@ def consolidate(packed: Packed, pin_memory: bool = False, share_memory: bool = F
             key: carve(block, start, tensor.shape, tensor.dtype).copy_(tensor)
             for start, (key, tensor) in zip(starts, tensors.items())
         }
+    )
+
+
+def is_consolidated(packed: Packed) -> bool:
+    tensors = [tensor for tensor in packed.tensors().values() if tensor.numel()]
+    starts, _ = block_layout([tensor.nbytes for tensor in tensors])
+    return all(
+        tensor.is_contiguous() and tensor.data_ptr() == tensors[0].data_ptr() + start
+        for tensor, start in zip(tensors, starts)
     )

@@ -16,6 +16,23 @@ from tdgraph.packed.indices import check_indices, shift, shifted_dtype
 from tdgraph.packed.model import Key, Packed, SetKey
 
 
+def positions(indices: Any) -> np.ndarray:
+    """Numbers of graphs as an int64 array."""
+    if isinstance(indices, range):
+        return np.arange(indices.start, indices.stop, indices.step, dtype=np.int64)
+    return np.asarray(indices.cpu() if isinstance(indices, Tensor) else indices, np.int64).reshape(-1)
+
+
+def wrapped(index: np.ndarray, count: int) -> np.ndarray:
+    """`index` with negative values counted from the end. It raises if one is out of range."""
+    if not len(index):
+        return index
+    low, high = index.min(), index.max()
+    if low < -count or high >= count:
+        raise IndexError(f"index {low if low < -count else high} is out of range for {count} graphs")
+    return np.where(index < 0, index + count, index) if low < 0 else index
+
+
 def narrow(packed: Packed, start: int, stop: int) -> Packed:
     """The graphs `start:stop`, sharing their values with `packed`."""
     device, roles = packed.device, packed.schema.roles

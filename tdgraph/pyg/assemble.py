@@ -47,6 +47,7 @@ def _declare(draft: Draft, field: Field, stores: tuple[Store, ...], heterogeneou
     if role.form not in TENSOR_FORMS or (draft.lengths is None and level != GRAPH and role.form != "stacked"):
         if level != GRAPH or field.points_to:
             raise ValueError(f"{field_name(key)} holds no dense tensors, so it can only be Field('graph')")
+        draft.role = role._replace(declared=True)
         return
     values, form, dim = draft.values, role.form, 0
     if level == GRAPH:

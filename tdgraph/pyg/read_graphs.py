@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch_geometric import EdgeIndex
 from torch_geometric.data import Data, HeteroData
 from torch_geometric.data.data import BaseData
 
@@ -18,14 +17,16 @@ from tdgraph.packed.field import Fields, declared
 from tdgraph.packed.join import concatenate, rows_of
 from tdgraph.packed.model import NOTES, Item, Key, Packed, Role, Store, field_name, objects, own_set
 from tdgraph.packed.roles import Draft, Lengths, node_anchor
-from tdgraph.pyg import rules
+from tdgraph.pyg import rules, special
 from tdgraph.pyg.assemble import assemble
 
 
 def as_graph(sample: Any, number: int) -> Any:
     """A PyG graph from one, from a mapping of its fields, or from an object with `to_dict()`."""
-    if isinstance(sample, BaseData):
+    if isinstance(sample, pyg.GRAPH_CLASSES):
         return sample
+    if isinstance(sample, BaseData):
+        raise TypeError(f"graph {number} is a {type(sample).__name__}; only Data and HeteroData can be packed")
     fields = sample if isinstance(sample, Mapping) or not hasattr(sample, "to_dict") else sample.to_dict()
     if not isinstance(fields, Mapping):
         raise TypeError(
@@ -222,7 +223,7 @@ class Reader:
         plain = [value if type(value) in rules.DENSE else value.as_tensor() for value in values]
         drafts = [self._read_tensors(key, plain, having, values)]
         if len(set(map(type, values))) == 1 and len(having) == len(self.graphs):
-            drafts.append(Draft((*key, NOTES), objects([_wrapper_notes(value) for value in values]), Role(form="notes")))
+            drafts.append(Draft((*key, NOTES), objects([special.wrapper_notes(value) for value in values]), Role(form="notes")))
         return drafts
 
     def _cat_dim(self, key: Key, value: Any, at: int) -> Any:
@@ -291,10 +292,3 @@ def _stack(key: Key, values: list[Tensor], numbers: Sequence[int]) -> Tensor:
                 f"graph {numbers[0]} has {list(values[0].shape)}"
             )
     return torch.stack(values)
-
-
-def _wrapper_notes(value: Any) -> dict[str, Any]:
-    """The arguments that make an `EdgeIndex` or an `Index` of a plain tensor."""
-    if isinstance(value, EdgeIndex):
-        return {"sparse_size": value.sparse_size(), "sort_order": value.sort_order, "is_undirected": value.is_undirected}
-    return {"dim_size": value.dim_size, "is_sorted": value.is_sorted}

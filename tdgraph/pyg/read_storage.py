@@ -35,13 +35,8 @@ def leaves(key: Key, value: Any, *books: Any) -> Iterator[tuple[Any, ...]]:
         yield key, value, *books
 
 
-def read_storage(dataset: Any, fields: Fields | None = None, exclude: Collection[str] = ()) -> Packed:
-    """Every graph in the storage of `dataset`, whatever its indices. Dense tensors are shared, not copied."""
-    return Storage(dataset, fields, exclude).packed
-
-
 class Storage:
-    """A data set's storage as it is now.
+    """A data set's storage as it is now. `packed` has all its graphs, and shares its dense tensors.
 
     A few things can be learnt only from separate graphs: the increments of a class with its own rules, and
     values that are no plain tensors or objects. `is_current` says whether that work still holds.

@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import itertools
+import warnings
 from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch_geometric import EdgeIndex, Index
 
 from tdgraph.internals import pyg
 from tdgraph.ops.segments import Segments, host_offsets
+from tdgraph.packed.field import as_field
 from tdgraph.packed.indices import unshift
 from tdgraph.packed.model import GRAPH, NOTES, TENSOR_FORMS, Flat, Item, Key, Packed, Role, Schema, own_set
+from tdgraph.pyg import special
 from tdgraph.pyg.rules import rule_name
 
 _IMPLY_NODES = frozenset({"x", "pos", "batch", "adj", "adj_t", "edge_index", "face"})
@@ -39,6 +41,12 @@ def numbered_stores(schema: Schema) -> list[Any]:
     return [store for store in schema.stores if store in having and isinstance(store, str) == schema.heterogeneous]
 
 
+def warn_unknown(follow: Collection[str], schema: Schema) -> None:
+    names = dict.fromkeys(key[1] for key in schema.roles)
+    if names and (unknown := [name for name in follow if name not in names]):
+        warnings.warn(f"follow_batch names {unknown}, but the graphs' fields are {list(names)}", stacklevel=3)
+
+
 class BatchWriter:
     """Makes what `Batch.from_data_list` would, with its bookkeeping, from a `Flat` of this schema.
 
@@ -61,7 +69,8 @@ class BatchWriter:
             (key, role, role.form == "exotic" or (role.form == "rows" and (*key, NOTES) in schema.roles))
             for key, role in roles.items()
         ]
-        self._dims = {rule_name(key): role.dim for key, role in roles.items() if role.declared}
+        declared = {key: role for key, role in roles.items() if role.declared and role.form in TENSOR_FORMS}
+        self._declared = Declarations(schema.data_class, declared) if declared else None
 
     def __call__(self, flat: Flat) -> Any:
         stores, count, segments, columns = self.schema.stores, len(flat), flat.segments, flat.columns
@@ -70,13 +79,13 @@ class BatchWriter:
         incs: pyg.Mappings = {store: {} for store in stores}
         offsets = {key: torch.from_numpy(host_offsets(each)) for key, each in segments.items()}
         zeros, counts = torch.from_numpy(np.zeros(count, np.int64)), {}
-        for key, role, special in self._entries:
+        for key, role, by_pyg in self._entries:
             store, name = key[0], key[1]
             if role.form == "count":
                 values[store][name] = segments[own_set(store)].total
                 counts[store] = flat.lengths(own_set(store)).tolist()
                 continue
-            if special and count:
+            if by_pyg and count:
                 value, cuts, inc = _collate_by_pyg(flat, key, role)
             elif role.form in TENSOR_FORMS:
                 value, cuts = columns[key], offsets[role.set]
@@ -96,16 +105,18 @@ class BatchWriter:
             nodes = segments[own_set(store)]
             values[store]["batch"], values[store]["ptr"] = nodes.index, nodes.ptr
         batch = pyg.build_batch(self.schema.data_class, values, count, slices, incs, counts)
-        if self._dims:
-            batch.__dict__["__cat_dim__"] = DeclaredDims(self.schema.data_class, self._dims)
+        if self._declared:
+            batch.__dict__["__cat_dim__"] = self._declared
         return batch
 
 
-class DeclaredDims:
-    """A batch's `__cat_dim__`, so that PyG splits declared fields along the declared dimension."""
+class Declarations:
+    """A batch's `__cat_dim__`, so that PyG splits declared fields as declared. `read_batch` takes up `fields`."""
 
-    def __init__(self, data_class: type, dims: dict[str, int]) -> None:
-        self.data_class, self.dims = data_class, dims
+    def __init__(self, data_class: type, roles: dict[Key, Role]) -> None:
+        self.data_class = data_class
+        self.fields = {key: as_field(key, role) for key, role in roles.items()}
+        self.dims = {rule_name(key): None if role.form == "stacked" else role.dim for key, role in roles.items()}
 
     def __call__(self, name: str, *args: Any, **kwargs: Any) -> Any:
         if name in self.dims:
@@ -154,8 +165,12 @@ def collate_exotic(packed: Packed, key: Key) -> tuple[Any, Any, Any]:
     return pyg.collate_values(rule_name(key), packed.columns[key].tolist(), cat_dims[0], incs)
 
 
+def split(packed: Packed, key: Key) -> Sequence[Any]:
+    """Each graph's value of a field."""
+    return _split(packed, packed.columns[key], packed.schema.roles[key], packed.columns.get((*key, NOTES)))
+
+
 def _split(packed: Packed, column: Any, role: Role, notes: np.ndarray | None) -> Sequence[Any]:
-    """Each graph's value."""
     if role.form == "number" and not column.requires_grad and not column.is_meta:
         exact = notes is not None and torch.equal(torch.tensor(notes.tolist()).to(column), column)
         return (notes if exact else column).tolist()
@@ -164,7 +179,7 @@ def _split(packed: Packed, column: Any, role: Role, notes: np.ndarray | None) ->
     pieces = column.split_with_sizes(packed.lengths(role.set).tolist(), role.dim)
     if notes is None:
         return pieces
-    return [(Index if "dim_size" in note else EdgeIndex)(piece.contiguous(), **note) for piece, note in zip(pieces, notes)]
+    return list(map(special.wrap, pieces, notes))
 
 
 def to_graphs(packed: Packed) -> list[Any]:
@@ -176,10 +191,7 @@ def to_graphs(packed: Packed) -> list[Any]:
     for key, role in schema.roles.items():
         if role.form == "notes":
             continue
-        if role.form == "count":
-            values = packed.lengths(own_set(key[0])).tolist()
-        else:
-            values = _split(packed, packed.columns[key], role, packed.columns.get((*key, NOTES)))
+        values = packed.lengths(own_set(key[0])).tolist() if role.form == "count" else split(packed, key)
         name = key[1]
         for mapping, value in zip(mappings[key[0]], values):
             if len(key) > 2:

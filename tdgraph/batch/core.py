@@ -1,0 +1,147 @@
+"""The state of a `GraphBatch`: its `Packed`, and what was derived from that and handed out."""
+
+from __future__ import annotations
+
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from tdgraph.batch.face import ENTRIES, Face
+from tdgraph.internals.tensordict import Hooks, entries, unchecked
+from tdgraph.internals.torch import is_transformed, ordinary_tensors, version
+from tdgraph.ops.segments import undo_writes
+from tdgraph.packed.indices import shift
+from tdgraph.packed.model import Key, Packed, SetKey, field_name
+
+Self = TypeVar("Self", bound="Core")
+
+
+class Core(Hooks):
+    _packed: Packed | None  # None until the face that tensordict made is taken back
+    _single: bool  # one graph, with batch_size []
+    _face: Face | None
+    _shifted: dict[Key, tuple[Tensor, int]]  # each index as it was handed out, and its column's version then
+    _unseen: frozenset[SetKey]  # see `edit.assign`
+    _selector: Any
+
+    @classmethod
+    def _of(cls: type[Self], packed: Packed | None, single: bool = False) -> Self:
+        batch = object.__new__(cls)
+        batch.__dict__.update(
+            _packed=packed, _single=single, _face=None, _shifted={}, _unseen=frozenset(), _selector=None
+        )
+        return batch
+
+    def _like(self: Self, packed: Packed) -> Self:
+        """The same graphs with other values."""
+        batch = self._of(packed, self._single)
+        batch.__dict__["_unseen"] = self._unseen
+        return batch
+
+    def _current(self) -> Packed:
+        """The graphs as they are now. Every operation starts here."""
+        if self._face is not None and self._face.has_changed():
+            self._take_back(self._face)
+        packed = self._packed
+        assert packed is not None
+        if not torch.compiler.is_compiling():
+            self._refuse_writes(packed)
+        return packed
+
+    def _refuse_writes(self, packed: Packed) -> None:
+        for key, (tensor, _) in self._shifted.items():
+            if version(tensor):
+                del self._shifted[key]
+                raise RuntimeError(
+                    f"{field_name(key)} was changed in place. It is a shifted copy, so the change has not reached "
+                    f"the batch. Assign instead: batch.{key[1]} = new_value."
+                )
+        for segments in packed.segments.values():
+            if name := undo_writes(segments):
+                raise RuntimeError(
+                    f"'{'batch' if name == 'index' else name}' was changed in place. It is derived from the sizes "
+                    f"of the graphs, so the change is undone. Change a clone of it instead."
+                )
+
+    @torch.compiler.disable
+    def _take_back(self, face: Face) -> None:
+        before = self._packed
+        try:
+            self._store(face.take_back(before))
+        except Exception:
+            if before is not None:
+                face.refresh(before)
+            raise
+
+    def _store(self, packed: Packed) -> None:
+        self.__dict__.update(_packed=packed, _shifted={}, _selector=None)
+        if self._face is not None:
+            self._face.refresh(packed)
+
+    def _replace(self, packed: Packed) -> None:
+        """The one way in which a batch's own methods change it."""
+        if self.is_locked:
+            raise RuntimeError("This batch is locked. Unlock it or the TensorDict that holds it, or edit a clone.")
+        self._store(packed)
+
+    def _index(self, packed: Packed, key: Key) -> Tensor:
+        """An index field that counts through the batch."""
+        column, role = packed.columns[key], packed.schema.roles[key]
+        if torch.compiler.is_compiling() or column.requires_grad or is_transformed():
+            return shift(column, role, packed.segments)
+        if role.set in self._unseen:
+            self.__dict__["_unseen"] = self._unseen - {role.set}
+        kept = self._shifted.get(key)
+        if kept is None or kept[1] != version(column):
+            with ordinary_tensors():
+                kept = self._shifted[key] = shift(column, role, packed.segments), version(column)
+        return kept[0]
+
+    def _entries(self, *names: str) -> Any:
+        packed = self._current()
+        if self._face is None:
+            self.__dict__["_face"] = Face(unchecked(self.batch_size, packed.device), foreign=False)
+        assert self._face is not None
+        self._face.fill(packed, names)
+        return self._face.root
+
+    def _level(self, name: str) -> Any:
+        return entries(self._entries(name))[name]
+
+    def _root(self) -> Any:
+        # tensordict may be in the middle of its own work, with leaves that disagree, so they are not read here.
+        if self._face is not None and len(self._face.filled) == len(ENTRIES):
+            return self._face.root
+        return self._entries(*ENTRIES)
+
+    @classmethod
+    def _adopt(cls: type[Self], tensordict: Any) -> Self:
+        batch = cls._of(None, not tensordict.batch_dims)
+        batch.__dict__["_face"] = Face(tensordict, foreign=True)
+        return batch
+
+    def _derived(self, result: Any) -> None:
+        if result._packed is None and self._face is not None:
+            result._face.sizes_hint = self._face.sizes_hint if self._packed is None else self._packed.segments
+
+    @property
+    def batch_size(self) -> torch.Size:
+        """[B], or [] for a single graph."""
+        if self._packed is None:
+            return self._root().batch_size
+        return torch.Size(() if self._single else (len(self._packed),))
+
+    @property
+    def device(self) -> torch.device:
+        if self._packed is None and self._root().device is not None:
+            return self._root().device
+        return (self._current() if self._packed is None else self._packed).device
+
+    @property
+    def is_locked(self) -> bool:
+        return self._face is not None and self._face.root.is_locked
+
+    @property
+    def names(self) -> list[None]:
+        return [None] * len(self.batch_size)

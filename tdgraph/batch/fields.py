@@ -1,0 +1,267 @@
+"""The PyG side of a `GraphBatch`: its fields as plain tensors, read and assigned by name."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tdgraph.batch.core import Core
+from tdgraph.internals import pyg
+from tdgraph.packed.edit import Entry, assign
+from tdgraph.packed.field import Field
+from tdgraph.packed.model import Key, Packed, Role, SetKey, Store, field_name, own_set, set_name
+from tdgraph.pyg import rules
+from tdgraph.pyg.write import collate_exotic, put, split
+
+MISSING: Any = object()
+DERIVED = ("batch", "ptr", "num_nodes", "num_edges", "num_graphs")
+# PyG's `Data` gives None for these when it lacks them, and models count on that.
+OPTIONAL = frozenset({"x", "edge_index", "edge_weight", "edge_attr", "y", "pos", "time", "face"})
+WIDTHS = {"num_features": "x", "num_node_features": "x", "num_edge_features": "edge_attr"}
+
+
+class FieldAccess(Core):
+    def _read(self, store: Store, name: str) -> Any:
+        """A field or a derived value, as PyG would give it; or MISSING."""
+        packed, key = self._current(), (store, name)
+        if name in DERIVED:
+            return self._derive(packed, store, name)
+        if key in packed.columns:
+            return self._value(packed, key)
+        nested: dict[str, Any] = {}
+        for each, role in packed.schema.roles.items():
+            if each[:2] == key and role.form != "notes":
+                put(nested, each[1:], self._value(packed, each))
+        if not nested and name in WIDTHS:
+            column = packed.columns.get((store, WIDTHS[name]))
+            return 0 if column is None else 1 if column.ndim == 1 else column.shape[-1]
+        return nested.get(name, MISSING)
+
+    def _value(self, packed: Packed, key: Key) -> Any:
+        role, column = packed.schema.roles[key], packed.columns[key]
+        if self._single and role.form != "rows":
+            return split(packed, key)[0]
+        if role.points_to:
+            return self._index(packed, key)
+        if isinstance(column, Tensor):
+            return column
+        return collate_exotic(packed, key)[0] if role.form == "exotic" and len(column) else column.tolist()
+
+    def _derive(self, packed: Packed, store: Store, name: str) -> Any:
+        if name == "num_graphs":
+            return len(packed)
+        if name in ("num_nodes", "num_edges"):
+            sets = [rows for key, rows in packed.segments.items() if key[0] == name[4:8] and store in (None, key[1])]
+            return sum([rows.total for rows in sets]) if sets or store is None else MISSING
+        nodes = packed.segments.get(("node", store))
+        return MISSING if nodes is None else nodes.ptr if name == "ptr" else nodes.index
+
+    def _types(self) -> list[Store]:
+        return [store for store in self._current().schema.stores if store is not None]
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__") or name == "_packed":
+            raise AttributeError(f"GraphBatch has no attribute {name!r}")
+        value = MISSING if name.startswith("_") and self._packed is None else self._read(None, name)
+        if value is not MISSING:
+            return value
+        if name.startswith("_"):  # tensordict probes for its own private names
+            raise AttributeError(f"GraphBatch has no attribute {name!r}")
+        heterogeneous = self._current().schema.heterogeneous
+        if heterogeneous and name.endswith("_dict"):
+            found = {store: self._read(store, name[:-5]) for store in self._types()}
+            found = {store: value for store, value in found.items() if value is not MISSING}
+            if found:
+                return found
+        if heterogeneous and name in ("node_types", "edge_types"):
+            return [store for store in self._types() if own_set(store)[0] == name[:4]]
+        if name in OPTIONAL and not heterogeneous:
+            return None
+        raise self._no_attribute(name)
+
+    def _no_attribute(self, name: str) -> AttributeError:
+        return AttributeError(self._lacks((None, name)))
+
+    def _lacks(self, key: Key) -> str:
+        roles = self._current().schema.roles
+        names = ", ".join(dict.fromkeys(field_name(each[:2]) for each in roles)) or "none"
+        return f"The batch has no field {field_name(key)}. Its fields are {names}."
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in ("batch_size", "names", "device") and (value is None or _same(value, getattr(self, name))):
+            return  # a parent TensorDict restates these
+        if name.startswith("_") or self._is_reserved(name):
+            raise AttributeError(
+                f"{name!r} is an attribute of GraphBatch, which cannot be assigned. For a field of that name, "
+                f"use batch[{name!r}]."
+            )
+        if name.endswith("_dict") and self._current().schema.heterogeneous and isinstance(value, Mapping):
+            self.set_fields({(store, name[:-5]): entry for store, entry in value.items()})
+        else:
+            self._assign({(None, name): (value, None)})
+
+    def _is_reserved(self, name: str) -> bool:
+        return hasattr(type(self), name)
+
+    def __delattr__(self, name: str) -> None:
+        if name not in self:
+            raise AttributeError(self._lacks((None, name)))
+        self.set_field(name, None)
+
+    def __delitem__(self, name: Any) -> None:
+        if name not in self:
+            raise KeyError(self._lacks(self._key(name)))
+        self.set_field(name, None)
+
+    def __contains__(self, name: Any) -> bool:
+        """Whether a field of this name exists."""
+        key = self._key(name)
+        return any(each[:2] == key for each in self._current().schema.roles)
+
+    def _store_of(self, name: Any) -> Store:
+        """The node type or edge type that `name` stands for, or None."""
+        stores = self._types()
+        if name in stores:
+            return name
+        edges = [store for store in stores if isinstance(store, tuple) and name in (store[1], store[::2])]
+        return edges[0] if len(edges) == 1 else None
+
+    def _key(self, name: Any) -> Key:
+        """From "x", ("paper", "x"), (edge_type, "x") or (*edge_type, "x")."""
+        if isinstance(name, str):
+            return (None, name)
+        if not isinstance(name, tuple) or not name or not isinstance(name[-1], str):
+            raise TypeError(f"A field is named by a string, or by its type and a string, not by {name!r}")
+        kind = name[0] if len(name) == 2 else name[:-1]
+        store = self._store_of(kind)
+        if store is None and len(name) > 1:
+            raise KeyError(f"The batch has no type {kind!r}. Its types are {self._types()}.")
+        return (store, name[-1])
+
+    def _item(self, name: Any) -> Any:
+        """`batch[name]`: a field or a type."""
+        store = self._store_of(name)
+        if store is not None and not (isinstance(name, str) and name in self):
+            return TypeView(self, store)
+        key = self._key(name)
+        value = self._read(*key)
+        if value is MISSING:
+            raise KeyError(self._lacks(key))
+        return value
+
+    def _set_key(self, level: Any) -> SetKey:
+        """The set that "node", "edge", "graph", the name of a further set, or a type stands for."""
+        segments = self._current().segments
+        if (level, None) in segments:
+            return (level, None)
+        store = self._store_of(level)
+        found = [own_set(store)] if store is not None else [key for key in segments if level in (key, key[0])]
+        if len(found) != 1:
+            names = [key[0] if key[1] is None else key[1] if key == own_set(key[1]) else key for key in segments]
+            raise ValueError(f"level is {level!r}; for this batch it must be one of {', '.join(map(repr, names))}")
+        return found[0]
+
+    def set_field(self, name: Any, value: Any, level: str | Field | None = None) -> None:
+        """Add or replace a field; None deletes it.
+
+        Args:
+            name: a string; in a heterogeneous batch also (type, string).
+            value: a tensor in PyG's layout, whose indices count through the batch; or a list, one value a graph.
+            level: "node", "edge", "graph" or a further set; or a `Field`, for an index or another dimension.
+                Without it, the field joins the one set that has as many rows.
+        """
+        self._assign({self._key(name): (value, Field(level) if isinstance(level, str) else level)})
+
+    def set_fields(self, values: Mapping[Any, Any], fields: Mapping[Any, Field] | None = None) -> None:
+        """Assign several fields at once, as a change in the number or order of edges needs.
+
+        `edge_index` and its like may be in any order. Their rows are regrouped by graph, and those of the other
+        `values` of the same set with them. `fields` declares roles, by the same names.
+        """
+        fields = fields or {}
+        if unknown := [name for name in fields if name not in values]:
+            raise ValueError(f"fields= names {unknown}, but the values are {list(values)}")
+        self._assign({self._key(name): (value, fields.get(name)) for name, value in values.items()})
+
+    def _assign(self, given: Mapping[Key, tuple[Any, Field | None]]) -> None:
+        for key, (value, _) in given.items():
+            if key in self._shifted and self._shifted[key][0] is value:
+                del self._shifted[key]  # `batch.edge_index += 1` writes in place, and then assigns
+        packed, entries = self._current(), {}
+        for key, (value, field) in given.items():
+            if key[1] in DERIVED:
+                raise ValueError(
+                    f"{field_name(key)} is derived from the sizes of the graphs, and cannot be assigned. Use "
+                    f"subgraph() or from_packed() for other graphs, or to_pyg() for a Batch that allows anything."
+                )
+            if not isinstance(field, (Field, type(None))):
+                raise TypeError(f"The role of {field_name(key)} must be a Field, not {field!r}")
+            entries[key] = self._entry(packed, key, value, field)
+        packed, unseen = assign(packed, entries, self._unseen)
+        self._replace(packed)
+        self.__dict__["_unseen"] = unseen
+
+    def _entry(self, packed: Packed, key: Key, value: Any, field: Field | None) -> Entry:
+        kind, old = rules.kind_of(value), packed.schema.roles.get(key)
+        if isinstance(value, Tensor) and value.is_nested:
+            raise TypeError(f"{field_name(key)} is jagged. Assign its .values(), or put it in batch.nodes or the like.")
+        if kind == "exotic" and not isinstance(value, Mapping):
+            raise TypeError(f"{field_name(key)} is no dense tensor. Set it on the graphs, before from_pyg().")
+        if kind == "wrapped":
+            value = value.as_tensor()
+        if not isinstance(value, Tensor):
+            return Entry([value] if self._single and value is not None else value, field=field)
+        if self._single:
+            was_stacked = old is not None and old.form == "stacked"
+            if not value.dim() or (field.level == "graph" and len(value) != 1 if field else was_stacked):
+                return Entry(value[None], Role(form="stacked"), field)
+        model = pyg.template(packed.schema.data_class)
+        dim = model.__cat_dim__(key[1], value, pyg.stand_in_storage(key[0])) or 0
+        role, targets = rules.aim_by_name(key, Role(dim=dim % max(value.dim(), 1)), packed.schema.heterogeneous)
+        return Entry(value, role._replace(points_to=targets), field)
+
+
+def _same(given: Any, current: Any) -> bool:
+    if isinstance(current, torch.device):
+        return isinstance(given, (str, torch.device)) and torch.device(given) == current
+    return isinstance(given, (list, tuple)) and list(given) == list(current)
+
+
+class TypeView:
+    """`batch["paper"]`: the fields of one node type or edge type, as attributes."""
+
+    _batch: FieldAccess
+    _store: Store
+
+    def __init__(self, batch: FieldAccess, store: Store) -> None:
+        object.__setattr__(self, "_batch", batch)
+        object.__setattr__(self, "_store", store)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        value = self._batch._read(self._store, name)
+        if value is MISSING:
+            raise AttributeError(self._batch._lacks((self._store, name)))
+        return value
+
+    def __getitem__(self, name: str) -> Any:
+        return self._batch._item((self._store, name))
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        self._batch.set_field((self._store, name), value)
+
+    def __delattr__(self, name: str) -> None:
+        del self._batch[self._store, name]
+
+    __setitem__, __delitem__ = __setattr__, __delattr__
+
+    def __contains__(self, name: str) -> bool:
+        return (self._store, name) in self._batch
+
+    def __repr__(self) -> str:
+        names = dict.fromkeys(key[1] for key in self._batch._current().schema.roles if key[0] == self._store)
+        return f"<the {set_name(own_set(self._store))}: {', '.join(names)}>"

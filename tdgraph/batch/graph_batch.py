@@ -1,0 +1,261 @@
+"""`GraphBatch`: its constructors, its conversions, and the operations that are particular to graphs."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import Any
+
+import torch
+from tensordict import TensorClass
+from torch import Tensor
+
+from tdgraph import ops
+from tdgraph.batch.face import ENTRIES
+from tdgraph.batch.inherited import refusal, refuse_the_rest
+from tdgraph.batch.sources import read_any
+from tdgraph.batch.tensorlike import TensorLike
+from tdgraph.internals.tensordict import KeepsOverrides
+from tdgraph.ops.segments import Segments
+from tdgraph.packed.field import Field, Fields
+from tdgraph.packed.indices import check_indices, flatten
+from tdgraph.packed.model import GRAPH, Key, Packed, SetKey, field_name, set_name, steps
+from tdgraph.packed.roles import named_set
+from tdgraph.packed.subgraph import as_mask, keep_rows
+from tdgraph.pyg.source import only_nodes
+from tdgraph.pyg.write import BatchWriter, to_graphs, warn_unknown
+
+
+class GraphBatch(TensorLike, TensorClass, metaclass=KeepsOverrides, entries=ENTRIES):
+    """Graphs of different sizes, which behave like a tensor with one batch dimension.
+
+    `nodes`, `edges`, `graphs` and `sets` are TensorDicts of jagged and dense leaves. Every other attribute
+    (`x`, `edge_index`, `batch`, `ptr`, ...) is the plain tensor that a PyG `Batch` would have.
+    """
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        raise TypeError("Make a GraphBatch with GraphBatch.from_pyg(), GraphBatch.from_packed() or collate()")
+
+    @classmethod
+    def from_pyg(cls, source: Any, fields: Fields | None = None) -> GraphBatch:
+        """Pack graphs.
+
+        Args:
+            source: a `Data` or `HeteroData`, which gives a single graph; a `Batch`; a data set, whose transform
+                is applied once, here; or a sequence of graphs, of mappings, or of objects with `to_dict()`.
+                The fields of a `Batch` and of a whole `InMemoryDataset` are shared, not copied.
+            fields: declared roles, by field name.
+        """
+        return cls._of(*read_any(source, fields))
+
+    @classmethod
+    def from_packed(
+        cls,
+        ptr: Tensor,
+        edge_index: Tensor | None = None,
+        nodes: Mapping[str, Tensor] | None = None,
+        edges: Mapping[str, Tensor] | None = None,
+        graphs: Mapping[str, Any] | None = None,
+    ) -> GraphBatch:
+        """A batch from flat tensors.
+
+        Args:
+            ptr: [B + 1], the offsets of each graph's nodes.
+            edge_index: [2, E], counting through the batch, in any order.
+            nodes: fields of shape [N, ...].
+            edges: fields of shape [E, ...], in the order of `edge_index`.
+            graphs: fields of shape [B, ...], or lists of B values.
+        """
+        values = {} if edge_index is None else {"edge_index": edge_index}
+        fields = {}
+        for level, given in (("node", nodes), ("edge", edges), ("graph", graphs)):
+            for name, value in (given or {}).items():
+                if name in values:
+                    raise ValueError(f"The field {name!r} is given twice")
+                values[name] = value
+                by_name = named_set((None, name), False) == (level, None) and "index" not in name
+                if not (by_name and isinstance(value, Tensor) and name in ("x", "pos", "edge_attr", "edge_weight")):
+                    fields[name] = Field(level)
+        ptr = torch.as_tensor(ptr)
+        device = next((value.device for value in values.values() if isinstance(value, Tensor)), ptr.device)
+        batch = cls._of(only_nodes(ptr, device, counted="x" not in values and "pos" not in values))
+        batch.set_fields(values, fields)
+        batch.__dict__["_unseen"] = frozenset()
+        return batch
+
+    @property
+    def nodes(self) -> Any:
+        """A TensorDict of the node fields, each jagged: [B, j, ...]."""
+        return self._level("nodes")
+
+    @property
+    def edges(self) -> Any:
+        """A TensorDict of the edge fields. Its "edge_index" is [B, j, 2], and counts within each graph."""
+        return self._level("edges")
+
+    @property
+    def graphs(self) -> Any:
+        """A TensorDict of the graph fields: dense [B, ...], or Python values."""
+        return self._level("graphs")
+
+    @property
+    def sets(self) -> Any:
+        """A TensorDict with one TensorDict of jagged fields for each further set."""
+        return self._level("sets")
+
+    def to_pyg(self, follow_batch: Collection[str] | None = None, exclude_keys: Collection[str] | None = None) -> Any:
+        """The `Batch` that PyG would collate, or the `Data` of a single graph. It shares the fields' memory."""
+        packed, follow, exclude = self._current(), follow_batch or (), exclude_keys or ()
+        warn_unknown(follow, packed.schema)
+        if self._single:
+            return to_graphs(packed.updated(without=[key for key in packed.schema.roles if key[1] in exclude]))[0]
+        return BatchWriter(packed.schema, follow, exclude)(flatten(packed))
+
+    def to_data_list(self) -> list[Any]:
+        """A PyG graph for each graph, of the class that came in. Their tensors are views of the batch's."""
+        return to_graphs(self._current())
+
+    def metadata(self) -> tuple[list[str], list[tuple[str, str, str]]]:
+        """The node types and the edge types of a heterogeneous batch."""
+        return self.node_types, self.edge_types
+
+    def segments(self, level: Any = "node") -> Segments:
+        """How the rows of a set are divided among the graphs. `level` may also be a node type or an edge type."""
+        return self._current().segments[self._set_key(level)]
+
+    def pool(self, values: Any, reduce: str | Sequence[str] = "sum", level: Any = None) -> Any:
+        """Reduce each graph's rows to one: [N, ...] -> [B, ...], with 0 for a graph that has none.
+
+        Args:
+            values: a tensor, or the name of a field. In a heterogeneous batch, a dict by type or a name that
+                types have gives a dict by type.
+            reduce: as in `ops.segment_reduce`; several give a tuple.
+            level: the set of a tensor's rows, "node" by default; or a type.
+        """
+        packed = self._current()
+        if isinstance(values, Mapping):
+            return {kind: self.pool(each, reduce, kind) for kind, each in values.items()}
+        if isinstance(values, str) and (None, values) not in packed.columns:
+            kinds = [store for store in self._types() if (store, values) in packed.columns]
+            if level is not None and self._store_of(level) in kinds:
+                return self.pool((level, values), reduce)
+            if kinds and level is None:
+                return {kind: self.pool((kind, values), reduce) for kind in kinds}
+        if isinstance(values, (str, tuple)):
+            key = self._tensor_key(values)
+            role = packed.schema.roles[key]
+            values = packed.columns[key].movedim(role.dim, 0) if role.dim else packed.columns[key]
+            set_key = role.set
+            if level is not None and self._set_key(level) not in (set_key, *role.rivals):
+                raise ValueError(f"{field_name(key)} belongs to the {set_name(set_key)}, not to level {level!r}")
+        else:
+            set_key = self._set_key("node" if level is None else level)
+        rows = packed.segments[set_key]
+        _expect_rows(values, rows.total, set_key)
+        return ops.segment_reduce(values, rows.ptr, reduce)
+
+    def _tensor_key(self, name: Any) -> Key:
+        key = self._key(name)
+        if not isinstance(self._current().columns.get(key), Tensor):
+            raise KeyError(f"{field_name(key)} is no tensor" if name in self else self._lacks(key))
+        return key
+
+    def broadcast(self, values: Any, level: Any = "node") -> Tensor:
+        """Give each row of a set its graph's value: [B, ...], or the name of such a field, -> [N, ...]."""
+        rows = self.segments(level)
+        if isinstance(values, (str, tuple)):
+            values = self._current().columns[self._tensor_key(values)]
+        _expect_rows(values, len(rows), GRAPH)
+        return ops.segment_broadcast(values, rows.ptr, rows.total)
+
+    def subgraph(self, node_mask: Any) -> GraphBatch:
+        """The same graphs with only these nodes and the edges among them. Every index is renumbered.
+
+        Args:
+            node_mask: bool [N], or increasing node numbers; in a heterogeneous batch, a dict of those by type.
+        """
+        return self._keep(node_mask, "node")
+
+    def edge_subgraph(self, edge_mask: Any) -> GraphBatch:
+        """As `subgraph`, with all the nodes and only these edges."""
+        return self._keep(edge_mask, "edge")
+
+    def _keep(self, chosen: Any, level: str) -> GraphBatch:
+        packed, masks = self._current(), {}
+        for kind, each in chosen.items() if isinstance(chosen, Mapping) else [(level, chosen)]:
+            set_key = self._set_key(kind)
+            if set_key[0] != level:
+                raise ValueError(f"{kind!r} is no {level} type")
+            masks[set_key] = as_mask(each, packed, set_key, self._unseen)
+        return self._of(keep_rows(packed, masks), self._single)
+
+    def validate(self) -> bool:
+        """Raise for the first field that does not fit its graphs, naming it and the graph. Else return True."""
+        packed = self._current()
+        for key, column in packed.tensors().items():
+            role = packed.schema.roles[key]
+            _expect_rows(column.movedim(role.dim, 0), packed.segments[role.set].total, role.set, field_name(key))
+            check_indices(packed, [key])
+        return True
+
+    def _no_attribute(self, name: str) -> AttributeError:
+        return refusal(name) if name in _REFUSED else TensorLike._no_attribute(self, name)
+
+    def _is_reserved(self, name: str) -> bool:
+        return name not in _REFUSED and TensorLike._is_reserved(self, name)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _unpickle, (self._current(), self._single)
+
+    def __eq__(self, other: object) -> bool:
+        if isinstance(other, GraphBatch) and other is not self:
+            raise TypeError("== makes no sense for whole graphs. Compare their fields.")
+        return other is self
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    __hash__ = object.__hash__
+
+    def _repr_html_(self) -> None:
+        """Notebooks then show `__repr__`."""
+
+    def __repr__(self) -> str:
+        packed = self._current()
+        head = "a single graph" if self._single else f"{len(packed)} graph{'s' * (len(packed) != 1)}"
+        lines = [f"GraphBatch({head} on {packed.device}"]
+        for set_key in sorted(packed.segments, key=lambda key: (key == GRAPH, key[0] != "node", key[0] != "edge")):
+            fields = [
+                f"{'.'.join(steps(key if key[0] != set_key[1] else (None, *key[1:])))} {_summary(packed.columns[key])}"
+                for key, role in packed.schema.roles.items()
+                if role.set == set_key and role.form not in ("notes", "count")
+            ]
+            if fields or set_key[0] in ("node", "edge"):
+                label = "graphs" if set_key == GRAPH else f"{packed.segments[set_key].total} {set_name(set_key)}"
+                lines.append(f"  {label}{': ' * bool(fields)}{', '.join(fields)}")
+        return "\n".join(lines) + ")"
+
+
+_REFUSED = refuse_the_rest(GraphBatch, GraphBatch._own_names)
+
+
+def _unpickle(packed: Packed, single: bool) -> GraphBatch:
+    """Saved files name this function, and the classes within `packed`."""
+    return GraphBatch._of(packed, single)
+
+
+def _summary(column: Any) -> str:
+    if isinstance(column, Tensor):
+        return f"{str(column.dtype).removeprefix('torch.')}{list(column.shape)}"
+    return type(column[0]).__name__ if len(column) else "object"
+
+
+def _expect_rows(values: Any, rows: int, set_key: SetKey, name: str = "values") -> None:
+    if not isinstance(values, Tensor) or values.is_nested:
+        raise TypeError(f"{name} must be a dense tensor or the name of one, not a {type(values).__name__}")
+    if not values.dim() or values.shape[0] != rows:
+        raise ValueError(f"{name} has the shape {list(values.shape)}, but the batch has {rows} {set_name(set_key)}")
+
+
+def collate(samples: Iterable[Any], fields: Fields | None = None) -> GraphBatch:
+    """A batch of `samples`, each a graph or a batch of any kind that `from_pyg` takes. It is a `collate_fn`."""
+    return GraphBatch._of(read_any(samples, fields)[0])

@@ -1,0 +1,63 @@
+"""Which of TensorClass's methods a `GraphBatch` takes as they are. It refuses the others.
+
+Most of them treat every leaf alike, and so would add to `edge_index` or reshape across graphs. A list of the
+safe ones also keeps out whatever a later tensordict adds.
+"""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Collection
+from typing import Any
+
+# They read the leaves, or write them in a way that the batch takes back. A parent TensorDict needs many of them.
+SAFE = frozenset(
+    {"get", "get_at", "get_item_shape", "get_non_tensor", "set", "del_", "keys", "values", "items", "sorted_keys"}
+    | {"non_tensor_items", "entry_class", "depth", "is_empty", "empty", "to_tensordict", "to_dict", "update"}
+    | {"shape", "size", "ndim", "dim", "ndimension", "batch_dims", "numel", "bytes", "dtype", "requires_grad"}
+    | {"is_cpu", "is_cuda", "is_meta", "is_shared", "is_memmap", "is_contiguous", "is_non_tensor"}
+    | {"lock_", "unlock_", "clear_device_", "fields", "from_dict", "from_tensordict"}
+)
+OPERATORS = (
+    *("abs", "neg", "invert", "mod", "lt", "le", "gt", "ge"),
+    *(form + name for name in ("add", "sub", "mul", "truediv", "pow", "and", "or", "xor") for form in ("", "r", "i")),
+)
+
+
+class Refused(AttributeError, NotImplementedError):
+    """To `hasattr`, a refused method does not exist."""
+
+
+def refusal(name: str) -> Refused:
+    return Refused(
+        f"GraphBatch has no field {name!r}, and TensorClass's {name} is not supported for graphs. "
+        f"Apply it to a field, such as batch.x."
+    )
+
+
+def refuse_the_rest(cls: type, own: Collection[str]) -> frozenset[str]:
+    """Hide the public members of `cls` that are neither `own` nor SAFE, and return their names.
+
+    A field of such a name, as `norm` or `type`, is then read like any other.
+    """
+
+    def on_class(name: str, *args: Any, **kwargs: Any) -> Any:
+        raise refusal(name)
+
+    def operator(self: Any, *args: Any) -> Any:
+        raise TypeError("Arithmetic and comparisons make no sense for whole graphs. Apply them to a field.")
+
+    names = frozenset(name for name in dir(cls) if not name.startswith("_") and name not in own) - SAFE
+    for name in names:
+        if name.startswith(("from", "load")) or inspect.ismethod(getattr(cls, name)):
+            setattr(cls, name, staticmethod(functools.partial(on_class, name)))
+        else:
+            setattr(cls, name, _as_field(name))
+    for name in OPERATORS:
+        setattr(cls, f"__{name}__", operator)
+    return names
+
+
+def _as_field(name: str) -> property:
+    return property(lambda self: self.__getattr__(name))

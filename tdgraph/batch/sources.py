@@ -1,0 +1,25 @@
+"""Pack any source of graphs, `GraphBatch` among them."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from tdgraph.batch.core import Core
+from tdgraph.packed.field import Fields
+from tdgraph.packed.join import cat
+from tdgraph.packed.model import Packed
+from tdgraph.pyg import source
+
+
+def read_any(given: Any, fields: Fields | None) -> tuple[Packed, bool]:
+    """The graphs of `given`, and whether it is a single one."""
+    if isinstance(given, Core):
+        return source.redeclare(given._current(), fields), given._single
+    if source.is_one_graph(given):
+        return source.read(given, fields), True
+    if source.is_packed(given):
+        return source.read(given, fields), False
+    samples = source.samples(given)
+    if not any(issubclass(kind, (Core, source.Batch)) for kind in set(map(type, samples))):
+        return source.read(samples, fields), False
+    return cat([read_any(sample, fields)[0] for sample in samples]), False

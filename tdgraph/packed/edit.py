@@ -1,0 +1,230 @@
+"""Add, replace and delete fields. Values come in PyG's layout, with indices that count through the batch."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tdgraph.ops.segments import Segments, offsets_of
+from tdgraph.packed.field import Field, level_set, target_sets
+from tdgraph.packed.indices import as_integers, check_indices, group_rows, unshift
+from tdgraph.packed.model import (
+    GRAPH,
+    NOTES,
+    TENSOR_FORMS,
+    Key,
+    Packed,
+    Role,
+    SetKey,
+    field_name,
+    objects,
+    set_name,
+)
+from tdgraph.packed.roles import EDGE_NAMES, MAIN_LEVELS, NODE_NAMES, fresh_set, named_set, node_anchor, same
+
+
+class Entry(NamedTuple):
+    """A value for a field; None deletes it. `by_name` is what PyG's rules make of a new field's name."""
+
+    value: Any
+    by_name: Role = Role()
+    field: Field | None = None
+
+
+def assign(
+    packed: Packed, entries: Mapping[Key, Entry], unseen: frozenset[SetKey]
+) -> tuple[Packed, frozenset[SetKey]]:
+    """`packed` with these fields, and the new `unseen`.
+
+    Args:
+        unseen: the sets whose rows were regrouped by graph, into an order that the user has not looked at since.
+    """
+    before, old = packed, packed.schema.roles
+    packed = packed.updated(without=[key for key in old if key[:2] in entries])
+    given = {key: entry for key, entry in entries.items() if entry.value is not None}
+    roles = {key: _known_role(packed, key, entry, old.get(key)) for key, entry in given.items()}
+    orders: dict[SetKey, Tensor | None] = {}
+    # An index may change the size of its set, so it goes before the fields that join that set.
+    for key in sorted(given, key=lambda key: (key[1] != "edge_index", not _defines_set(roles[key]))):
+        value, role = given[key].value, roles[key]
+        if not isinstance(value, Tensor):
+            packed = packed.updated({key: Role(form="object")}, {key: _objects(key, value, len(packed))})
+            continue
+        if value.device != packed.device:
+            raise ValueError(f"{field_name(key)} is on {value.device}, but the batch is on {packed.device}")
+        if role is not None and role.bounds in ("error", "markers"):
+            value = as_integers(key, value)
+        if role is not None and _defines_set(role) and role.set not in orders and _leads(packed, key, role):
+            packed, orders[role.set] = _regroup(packed, key, value, role)
+        elif role is None or not _fits(packed, value, role):
+            role = _role_by_rows(packed, key, value, given[key], role)
+        if role.set not in packed.segments:
+            packed = packed.updated(segments={role.set: _sizes(packed, np.array([value.shape[role.dim]]))})
+        if (order := orders.get(role.set)) is not None:
+            value = value.index_select(role.dim, order)
+        elif role.set in unseen and role.set not in orders:
+            refuse_unseen_order(field_name(key), value.movedim(role.dim, 0), role.set)
+        local = unshift(key, value, role, packed.segments) if role.points_to else value
+        packed = packed.updated({key: role}, {key: local})
+        check_indices(packed, [key])
+    # The order of the fields stays as it was.
+    kept = {key: packed.schema.roles[key] for key in (*old, *packed.schema.roles) if key in packed.schema.roles}
+    packed = packed.updated(without=kept).updated(kept, packed.columns)
+    regrouped = {key for key, order in orders.items() if order is not None}
+    return tidy(packed, before), frozenset(unseen - orders.keys() | regrouped)
+
+
+def tidy(packed: Packed, before: Packed) -> Packed:
+    """After an edit: keep the numbers of nodes where no field implies them, and drop unused sets."""
+    roles, counts = packed.schema.roles, {}
+    for set_key, segments in packed.segments.items():
+        if set_key[0] != "node":
+            continue
+        store = set_key[1]
+        own = {key[1]: role for key, role in roles.items() if key[0] == store and len(key) == 2}
+        anchor = own.get(node_anchor(name for name, role in own.items() if role.form in TENSOR_FORMS))
+        known = segments.total or any(role.set == set_key for role in before.schema.roles.values())
+        if known and (anchor is None or anchor.set != set_key):
+            counts[store, "num_nodes"] = Role(form="count")
+    used = {key for role in roles.values() for key in (role.set, *role.points_to, *role.rivals)}
+    segments = {key: each for key, each in packed.segments.items() if key in used or key[0] in MAIN_LEVELS}
+    return Packed(packed.updated(counts).schema, segments, packed.columns)
+
+
+def _objects(key: Key, value: Any, count: int) -> np.ndarray:
+    if not isinstance(value, (list, tuple, np.ndarray)) or len(value) != count:
+        size = f" of {len(value)}" if isinstance(value, (list, tuple, np.ndarray)) else ""
+        raise ValueError(
+            f"{field_name(key)} must be a tensor, or a list with a value for each of the {count} graphs, "
+            f"not a {type(value).__name__}{size}"
+        )
+    return objects(value)
+
+
+def _known_role(packed: Packed, key: Key, entry: Entry, old: Role | None) -> Role | None:
+    """The role from a declaration, from the field that is replaced, or from a known name."""
+    value, field, schema = entry.value, entry.field, packed.schema
+    if not isinstance(value, Tensor):
+        if field and field.level != "graph":
+            raise TypeError(f"{field_name(key)} must be a tensor, not a {type(value).__name__}")
+        return None
+    if not value.dim():
+        raise ValueError(f"{field_name(key)} is a scalar. A field has a row for each node, edge or graph.")
+    if field:
+        if not -value.dim() <= field.dim < value.dim():
+            raise ValueError(f"{field_name(key)} has the shape {list(value.shape)}, with no dimension {field.dim}")
+        context, dim = (key, schema.stores, schema.heterogeneous), field.dim % value.dim()
+        level, targets = level_set(field.level, *context), target_sets(field.points_to, *context)
+        lanes = () if len(targets) < 2 else (len(targets), 1) if dim else (1, len(targets))
+        role = Role(level, dim, "rows", targets, lanes, "markers" if targets else "", declared=True)
+    elif old is not None and old.form in TENSOR_FORMS:
+        role = old if old.form != "number" or value.dim() == 1 else old._replace(form="rows")
+    elif named := named_set(key, schema.heterogeneous):
+        role = entry.by_name._replace(set=named)
+    else:
+        return None
+    for target in role.points_to:
+        if target not in packed.segments:
+            raise ValueError(f"{field_name(key)} points to {target[0]!r}, but the batch has no such set")
+    lanes_wanted = 2 if key[1] == "edge_index" else len(role.points_to)
+    if lanes_wanted > 1 and role.points_to and (value.dim() != 2 or value.shape[1 - role.dim] != lanes_wanted):
+        wanted = f"[{lanes_wanted}, n]" if role.dim else f"[n, {lanes_wanted}]"
+        raise ValueError(f"{field_name(key)} must have the shape {wanted}, not {list(value.shape)}")
+    return role
+
+
+def _defines_set(role: Role | None) -> bool:
+    """Whether the graph of each row of such a field can be read from its values."""
+    return role is not None and bool(role.points_to and role.bounds) and role.set[0] not in ("node", "graph")
+
+
+def _leads(packed: Packed, key: Key, role: Role) -> bool:
+    """Whether the other fields of its set follow this index. Those of the edges follow `edge_index`."""
+    if role.set[0] == "edge":
+        return key[1] == "edge_index"
+    return not any(other.set == role.set and other.points_to for other in packed.schema.roles.values())
+
+
+def _fits(packed: Packed, value: Tensor, role: Role) -> bool:
+    rows = packed.segments.get(role.set)
+    return rows is not None and role.dim < value.dim() and value.shape[role.dim] == rows.total
+
+
+def _sizes(packed: Packed, lengths: np.ndarray) -> Segments:
+    return Segments(offsets_of(lengths), packed.device)
+
+
+def _role_by_rows(packed: Packed, key: Key, value: Tensor, entry: Entry, known: Role | None) -> Role:
+    role = entry.by_name
+    binding = known is not None and (known.declared or key[1] in NODE_NAMES | EDGE_NAMES)
+    if known is not None and binding:
+        if known.set in packed.segments:
+            raise ValueError(
+                f"{field_name(key)} has the shape {list(value.shape)}, but the batch has "
+                f"{packed.segments[known.set].total} {set_name(known.set)}"
+            )
+        if len(packed) == 1:
+            return known
+        raise ValueError(f"The batch has no set {known.set[0]!r}, and only an index, with points_to=, can start one")
+    rows, store = value.shape[role.dim], key[0]
+    sets = [each for each in packed.segments if each[1] == store or each == GRAPH]
+    fits = [each for each in sets if packed.segments[each].total == rows]
+    if len(fits) == 1:
+        return role._replace(set=fits[0])
+    if not fits and len(packed) == 1:
+        return role._replace(set=fresh_set(key, packed.segments), guessed=True)
+    if not fits:
+        sizes = ", ".join(f"{packed.segments[each].total} {set_name(each)}" for each in sets)
+        raise ValueError(f"{field_name(key)} has {rows} rows, but the batch has {sizes}")
+    name = key[1] if store is None else key
+    raise ValueError(
+        f"{field_name(key)} has {rows} rows, as many as there are {' and '.join(map(set_name, fits))}. "
+        f"Choose with set_field({name!r}, value, level={max(fits, key=GRAPH.__ne__)[0]!r}) or another level."
+    )
+
+
+def _regroup(packed: Packed, key: Key, value: Tensor, role: Role) -> tuple[Packed, Tensor | None]:
+    """Give `role.set` the rows of the index `value`. Row i of its other fields goes with row i of `value`."""
+    counts, order = group_rows(key, value, role, packed.segments)
+    lengths, rows, roles = counts.cpu().numpy(), value.shape[role.dim], packed.schema.roles
+    if role.set in packed.segments and order is None and same(lengths, packed.lengths(role.set)):
+        return packed, None
+    members = [other for other, each in roles.items() if each.set == role.set and other in packed.tensors()]
+    for other, each in roles.items():
+        if role.set in each.rivals or (other in members and each.rivals):
+            raise undecided(other, each)
+        if role.set in each.points_to or (other in members and each.points_to):
+            raise ValueError(
+                f"{field_name(other)} depends on the old {set_name(role.set)}, which {field_name(key)} replaces. "
+                f"Delete it first, or give both to set_fields()."
+            )
+    if members and rows != packed.segments[role.set].total:
+        raise ValueError(
+            f"{field_name(key)} has {rows} {set_name(role.set)}, but {', '.join(map(field_name, members))} has "
+            f"{packed.segments[role.set].total}. Give them all to set_fields() at once, or delete those first."
+        )
+    moved = {} if order is None else {k: packed.columns[k].index_select(roles[k].dim, order) for k in members}
+    notes = [(*other, NOTES) for other in members]
+    return packed.updated(columns=moved, segments={role.set: _sizes(packed, lengths)}, without=notes), order
+
+
+def refuse_unseen_order(name: str, rows: Tensor, set_key: SetKey) -> None:
+    if not torch.equal(rows, rows[:1].expand_as(rows)):
+        raise ValueError(
+            f"The {set_name(set_key)} were regrouped by graph when their index was assigned, so the rows of "
+            f"{name} may be in the wrong order. Give the index and its fields to set_fields() at once, or "
+            f"compute {name} from the index as the batch now returns it."
+        )
+
+
+def undecided(key: Key, role: Role) -> ValueError:
+    """The error for an edit whose result depends on a guess."""
+    sets = " or the ".join(map(set_name, dict.fromkeys((*(role.points_to or (role.set,)), *role.rivals))))
+    return ValueError(
+        f"{field_name(key)} could go with the {sets}, and this edit depends on which. "
+        f"Declare it, with fields={{{key[1]!r}: Field(...)}} or with set_field()."
+    )

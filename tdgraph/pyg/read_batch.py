@@ -1,0 +1,335 @@
+"""Take a PyG `Batch` apart without visiting its graphs.
+
+What `Batch.from_data_list` recorded is a hint only: the batch may have been edited since, or built from flat
+tensors. The `batch` vector says where the nodes are, and the values of `edge_index` say where the edges are.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch_geometric.data import HeteroData
+
+from tdgraph.internals import pyg
+from tdgraph.ops.segments import Segments, offsets_of
+from tdgraph.packed.field import Field, Fields, declared, level_set, target_sets
+from tdgraph.packed.indices import along_rows, as_integers, group_rows, unshift
+from tdgraph.packed.model import GRAPH, NOTES, Key, Packed, Role, SetKey, Store, field_name, objects, own_set, set_name
+from tdgraph.packed.roles import Draft, Lengths, named_set, same
+from tdgraph.pyg import rules, special
+from tdgraph.pyg.assemble import assemble
+from tdgraph.pyg.read_storage import leaves
+from tdgraph.pyg.write import Declarations, MarkedIncrements
+
+
+def read_batch(batch: Any, fields: Fields | None = None) -> Packed:
+    """The graphs of `batch`. Fields that are no index share its memory."""
+    return _BatchReader(batch, fields).read()
+
+
+def lengths_of(vector: Tensor, name: str, count: int = 0) -> np.ndarray:
+    """The rows of each graph, from the graph of each row."""
+    owners = as_integers((None, name), vector).cpu().numpy()
+    if owners.ndim != 1:
+        raise ValueError(f"{name!r} must have one dimension, and has the shape {list(owners.shape)}")
+    wrong = np.diff(owners, prepend=0) < 0
+    if wrong.any():
+        row = int(wrong.argmax())
+        raise ValueError(
+            f"{name!r} holds graph {owners[row]} at row {row}. It must start at 0 or above and never decrease, "
+            f"so sort the rows by graph first."
+        )
+    return np.bincount(owners, minlength=count).astype(np.int64)
+
+
+class _BatchReader:
+    def __init__(self, batch: Any, fields: Fields | None) -> None:
+        self.batch, self.stores = batch, pyg.stores(batch)
+        self.data_class, self.heterogeneous = pyg.graph_class(batch), isinstance(batch, HeteroData)
+        count, self.slices, self.incs = pyg.bookkeeping(batch)
+        given = {store: self._node_lengths(storage) for store, storage in self.stores.items()}
+        found = {own_set(store): lengths for store, lengths in given.items() if lengths is not None}
+        if count is None and not found and any(map(len, self.stores.values())):
+            raise ValueError("This batch has neither a 'batch' vector nor 'ptr', so its graphs are unknown")
+        self.count = max([count or 0, *map(len, found.values())])
+        if self.count != count:
+            self.slices, self.incs = {}, {}
+        self.nodes: Lengths = {key: np.pad(each, (0, self.count - len(each))) for key, each in found.items()}
+        self.sizes: Lengths = {GRAPH: np.ones(self.count, np.int64), **self.nodes}
+        self.orders: dict[SetKey, Tensor] = {}  # for the sets whose rows are not grouped by graph
+        self.before: Lengths = {}  # the sizes of sets when the batch was collated
+        self.shifted: list[Key] = []  # the fields that still count through the whole batch
+        dims = batch.__dict__.get("__cat_dim__")
+        known = dims.fields if isinstance(dims, Declarations) else {}
+        self.fields = {
+            key: field
+            for key, field in known.items()
+            if key[1] in self.stores.get(key[0], ()) and not declared(fields, key)
+        } | dict(fields or {})
+
+    @staticmethod
+    def _node_lengths(storage: Any) -> np.ndarray | None:
+        vector, ptr = storage.get("batch"), storage.get("ptr")
+        if isinstance(vector, Tensor):
+            return lengths_of(vector, "batch", len(ptr) - 1 if isinstance(ptr, Tensor) else 0)
+        if not isinstance(ptr, Tensor):
+            return None
+        return checked_lengths(ptr)
+
+    def read(self) -> Packed:
+        found, counts = [], []
+        for store, storage in self.stores.items():
+            slices, incs = self._books(store)
+            for name, value in storage.items():
+                stem, _, suffix = name.rpartition("_")
+                followed = suffix in ("batch", "ptr") and stem in storage and name not in slices
+                if name == "num_nodes":
+                    counts += self._read_count(store, value)
+                elif name not in ("batch", "ptr") and not followed:
+                    found += leaves((store, name), value, slices.get(name), incs.get(name))
+        # Nodes and edges come first, then the other indices, since each may define a set for later fields.
+        drafts = {leaf[0]: self._read(*leaf) for leaf in sorted(found, key=lambda leaf: self._rank(leaf[0]))}
+        ordered = [draft for leaf in found for draft in drafts[leaf[0]]] + counts
+        packed = assemble(self.data_class, list(self.stores), self.count, ordered, self.nodes, self.fields)
+        roles = packed.schema.roles
+        local = {key: unshift(key, packed.columns[key], roles[key], packed.segments) for key in self.shifted}
+        return packed.updated(columns=local)
+
+    def _rank(self, key: Key) -> int:
+        named, field = named_set(key, self.heterogeneous), declared(self.fields, key)
+        if named in self.nodes or rules.is_edge_index(key, self.heterogeneous):
+            return 0
+        return 1 if (field.points_to if field else rules.aim_by_name(key, Role(), self.heterogeneous)[1]) else 2
+
+    def _read_count(self, store: Store, total: Any) -> list[Draft]:
+        lengths = self.nodes.get(own_set(store))
+        if lengths is None:
+            raise ValueError(f"{field_name((store, 'num_nodes'))} is set, but no 'batch' vector divides the nodes")
+        if total != lengths.sum():
+            raise ValueError(f"{field_name((store, 'num_nodes'))} is {total}, but 'batch' has {lengths.sum()} rows")
+        return [Draft((store, "num_nodes"), None, Role(form="count"))]
+
+    def _read(self, key: Key, value: Any, slices: Any, incs: Any) -> list[Draft]:
+        kind, name, storage = rules.kind_of(value), rules.rule_name(key), self.stores[key[0]]
+        if kind == "tensor":
+            return [self._read_tensor(key, value, slices, incs)]
+        if kind == "wrapped":
+            draft = self._read_tensor(key, value.as_tensor(), slices, incs)
+            if slices is None or draft.lengths is None or not same(np.diff(slices.numpy()), draft.lengths):
+                return [draft]
+            pieces = special.separate(name, value, slices, incs, self.batch, storage)
+            notes = objects([special.wrapper_notes(piece) for piece in pieces])
+            return [draft, Draft((*key, NOTES), notes, Role(form="notes"))]
+        if kind == "exotic":
+            cat_dim = self.batch.__cat_dim__(name, value, storage)
+            values = self._split_exotic(key, value, cat_dim, slices, incs)
+            notes = objects([(cat_dim, 0)] * self.count)
+            return [Draft(key, objects(values), Role(form="exotic")), Draft((*key, NOTES), notes, Role(form="notes"))]
+        if not isinstance(value, (list, tuple, np.ndarray)) or len(value) != self.count:
+            raise self._no_split(key, "is no tensor and no list of one value a graph")
+        return [Draft(key, objects(value), Role(form="object"))]
+
+    def _split_exotic(self, key: Key, value: Any, cat_dim: Any, slices: Any, incs: Any) -> list[Any]:
+        if isinstance(value, Mapping):
+            return [{} for _ in range(self.count)]
+        if slices is None and special.is_sparse(value) and own_set(key[0]) in self.nodes:
+            ptr = offsets_of(self.nodes[own_set(key[0])])
+            slices = torch.from_numpy(np.stack([ptr] * np.size(cat_dim), 1))
+        if slices is None:
+            raise self._no_split(key, "is no dense tensor and was not collated by PyG")
+        if special.is_sparse(value):
+            return special.split_sparse(key, value, cat_dim, slices.numpy())
+        return special.separate(rules.rule_name(key), value, slices, incs, self.batch, self.stores[key[0]])
+
+    def _no_split(self, key: Key, fault: str) -> ValueError:
+        return ValueError(
+            f"{field_name(key)} {fault}, so it cannot be divided among the {self.count} graphs. "
+            f"Declare it with fields=, or delete it."
+        )
+
+    def _read_tensor(self, key: Key, value: Tensor, slices: Any, incs: Any) -> Draft:
+        if not value.dim():
+            raise self._no_split(key, "is a scalar")
+        field = declared(self.fields, key)
+        cat_dim = self.batch.__cat_dim__(rules.rule_name(key), value, self.stores[key[0]])
+        dim = (cat_dim or 0) % value.dim()
+        before = np.diff(slices.cpu().numpy()) if isinstance(slices, Tensor) and slices.dim() == 1 else None
+        recorded = before if before is not None and before.sum() == value.shape[dim] else None
+        if field and recorded is None:
+            cat_dim = dim = 0 if field.level == "graph" else field.dim % value.dim()
+        draft = Draft(key, value, Role(dim=dim))
+        role, targets = self._named_aim(draft, field, incs)
+        if role.bounds in ("error", "markers"):
+            draft.values = value = as_integers(key, value)
+        owner = self._owner(key, field)
+        if owner is not None and before is not None:
+            self.before.setdefault(owner, before)
+        # An edit may have moved rows between graphs and kept their number, so these are never taken on trust.
+        by_value = role.bounds == "error" and owner is not None and owner not in self.sizes and value.dim() > 1
+        if by_value:
+            recorded = None
+        else:
+            owner = self._find_set(key, value.shape[dim], field, owner, recorded, bool(targets))
+        if owner in self.sizes:
+            draft.lengths = self.sizes[owner]
+        elif recorded is not None:
+            draft.lengths = recorded
+        elif field and field.level == "graph":
+            draft.lengths = np.full(self.count, value.shape[0] // self.count, np.int64)
+        else:
+            draft.lengths, order = self._group(draft, role._replace(points_to=targets))
+            owner = owner or (key[1], key[0])
+            if order is not None:
+                self.orders[owner] = order
+        if owner is not None:
+            self.sizes.setdefault(owner, draft.lengths)
+        if owner in self.orders:
+            draft.values = value.index_select(dim, self.orders[owner].to(value.device))
+        as_collated = recorded is not None and same(recorded, draft.lengths) and owner not in self.orders
+        if as_collated and isinstance(incs, Tensor) and not self._moved(targets):
+            self._take_increments(draft, incs, field)
+        elif targets:
+            self.shifted.append(key)
+            if not field:
+                draft.role, draft.targets = role, targets
+        elif not field and self._has_increment(draft):
+            raise self._no_split(key, "has an increment of its own and is not as it was collated")
+        if cat_dim is None and (draft.lengths == 1).all():
+            draft.role, draft.lengths = draft.role._replace(form="stacked"), None
+        return draft
+
+    def _named_aim(self, draft: Draft, field: Field | None, incs: Any) -> tuple[Role, tuple[SetKey, ...]]:
+        """What the field points to by its declaration or its name, unless its class knows better."""
+        key, role = draft.key, draft.role
+        if field:
+            targets = target_sets(field.points_to, key, tuple(self.stores), self.heterogeneous)
+            return role._replace(bounds="markers" if targets else ""), targets
+        if rules.counts_batches(key, role) or isinstance(incs, MarkedIncrements):
+            return role, ()
+        named, targets = rules.aim_by_name(key, role, self.heterogeneous)
+        if targets and rules.has_own_rules(self.data_class):
+            totals = [self.nodes[target].sum() if target in self.nodes else -1 for target in targets]
+            if self._whole_increment(draft).reshape(-1).tolist() != totals:
+                return role, ()
+        return named, targets
+
+    def _whole_increment(self, draft: Draft) -> Tensor:
+        storage = self.stores[draft.key[0]]
+        try:
+            return torch.as_tensor(self.batch.__inc__(rules.rule_name(draft.key), draft.values, storage))
+        except (TypeError, ValueError, RuntimeError, AttributeError):  # the rule was written for one graph
+            return torch.tensor(-2)
+
+    def _has_increment(self, draft: Draft) -> bool:
+        asks = rules.has_own_rules(self.data_class) or rules.counts_batches(draft.key, draft.role)
+        return asks and bool(self._whole_increment(draft).any())
+
+    def _moved(self, targets: tuple[SetKey, ...]) -> bool:
+        return any(key in self.before and not same(self.before[key], self.sizes[key]) for key in targets)
+
+    def _owner(self, key: Key, field: Field | None) -> SetKey | None:
+        if field:
+            return level_set(field.level, key, tuple(self.stores), self.heterogeneous)
+        return named_set(key, self.heterogeneous)
+
+    def _find_set(
+        self, key: Key, rows: int, field: Field | None, owner: SetKey | None, recorded: Any, is_index: bool
+    ) -> SetKey | None:
+        """The set of a field with `rows` rows. None or a new set if its slices or its values must tell."""
+        if owner in self.sizes and self.sizes[owner].sum() == rows and (field or self._was(owner, recorded)):
+            return owner
+        if owner == GRAPH and (recorded is not None or (self.count and not rows % self.count)):
+            return None
+        if owner in self.sizes and (field or key[1] in ("x", "pos", "edge_attr", "edge_weight")) and (
+            field or recorded is None or same(recorded, self.before.get(owner, recorded[:0]))
+        ):
+            raise ValueError(
+                f"{field_name(key)} has {rows} rows, but the batch has {self.sizes[owner].sum()} {set_name(owner)}"
+            )
+        new = None if owner in self.sizes else owner
+        fits = [each for each, lengths in self.sizes.items() if lengths.sum() == rows and each[1] in (key[0], None)]
+        if recorded is not None:
+            fits = [each for each in fits if each in self.before and same(self.before[each], recorded)]
+        elif isinstance(vector := self.stores[key[0]].get(f"{key[1]}_batch"), Tensor) and len(vector) == rows:
+            self.sizes[key[1], key[0]] = lengths_of(vector, f"{key[1]}_batch", self.count)
+            return (key[1], key[0])
+        if field or (is_index and recorded is None and GRAPH not in fits):
+            fits = []
+        if any(each in self.orders or not same(self.sizes[each], self.sizes[fits[0]]) for each in fits[1:]):
+            raise self._no_split(key, f"has as many rows as there are {' and '.join(map(set_name, fits))}")
+        if not fits and recorded is None and not is_index and self.count != 1:
+            raise self._no_split(key, f"has {rows} rows, which is the size of no set")
+        return fits[0] if fits else new
+
+    def _was(self, owner: SetKey, recorded: np.ndarray | None) -> bool:
+        return recorded is None or same(recorded, self.before.get(owner, recorded))
+
+    def _group(self, draft: Draft, role: Role) -> tuple[np.ndarray, Tensor | None]:
+        rows = draft.values.shape[role.dim]
+        if self.count == 1 or not rows:
+            return np.full(self.count, rows, np.int64), None
+        if not role.points_to or any(key not in self.sizes for key in role.points_to):
+            raise self._no_split(draft.key, "points to rows whose graphs are unknown")
+        values = as_integers(draft.key, draft.values)
+        segments = {key: Segments(offsets_of(self.sizes[key]), values.device) for key in role.points_to}
+        lengths, order = group_rows(draft.key, values, role, segments)
+        return lengths.cpu().numpy(), order
+
+    def _take_increments(self, draft: Draft, starts: Tensor, field: Field | None) -> None:
+        """Undo what the collation added, and take that as what the field points to."""
+        key, role, values = draft.key, draft.role, draft.values
+        if starts.any():
+            lanes = starts.reshape(self.count, -1).repeat_interleave(torch.from_numpy(draft.lengths), 0)
+            draft.values = values - along_rows(lanes.unbind(1), values, role.dim).to(values.dtype)
+        if field:
+            return
+        if rules.has_own_rules(self.data_class):
+            last = self._last_graph
+            storage = pyg.stores(last)[key[0]]
+            own = draft.values.narrow(role.dim, values.shape[role.dim] - draft.lengths[-1], draft.lengths[-1])
+            final = torch.as_tensor(last.__inc__(rules.rule_name(key), own, storage)).cpu()
+            incs = np.concatenate([np.diff(starts.cpu().numpy(), axis=0), final.reshape(1, *starts.shape[1:])])
+            aimed = rules.aim_by_increments(key, role, values.dim(), incs, self.nodes, self.heterogeneous)
+            draft.role, draft.targets = aimed
+        elif rules.counts_batches(key, role):
+            draft.targets = (rules.largest_plus_one(draft.values, role.dim, draft.lengths),)
+        else:
+            draft.role, draft.targets = rules.aim_by_name(key, role, self.heterogeneous)
+
+    @functools.cached_property
+    def _last_graph(self) -> Any:
+        """The recorded increments are running totals, so the last graph's own is not among them."""
+        mappings: pyg.Mappings = {store: {} for store in self.stores}
+        for store, storage in self.stores.items():
+            slices, incs = self._books(store)
+            for name in filter(storage.__contains__, slices):
+                with contextlib.suppress(RuntimeError, IndexError):  # edited, so that its slices do not fit
+                    mappings[store][name] = pyg.separate_value(
+                        name, storage[name], self.count - 1, slices[name], incs[name], self.batch, storage
+                    )
+            if own_set(store) in self.nodes:
+                mappings[store]["num_nodes"] = int(self.nodes[own_set(store)][-1])
+        return pyg.build(self.data_class, pyg.template(self.data_class), mappings)
+
+    def _books(self, store: Store) -> list[Any]:
+        return [book if store is None else book.get(store, {}) for book in (self.slices, self.incs)]
+
+
+def checked_lengths(ptr: Tensor) -> np.ndarray:
+    """The sizes of the graphs that the offsets `ptr` describe."""
+    if ptr.dim() != 1 or not len(ptr) or ptr.is_floating_point() or ptr.dtype is torch.bool:
+        raise ValueError(f"ptr must be integers of shape [graphs + 1], not {ptr.dtype} of shape {list(ptr.shape)}")
+    offsets = ptr.cpu().numpy().astype(np.int64)
+    if offsets[0]:
+        raise ValueError(f"ptr must start at 0, not at {offsets[0]}")
+    lengths = np.diff(offsets)
+    if (lengths < 0).any():
+        graph = int((lengths < 0).argmax())
+        raise ValueError(f"ptr decreases at graph {graph}, from {offsets[graph]} to {offsets[graph + 1]}")
+    return lengths
