@@ -1,5 +1,6 @@
 import importlib.util
 import os
+import random
 
 import pytest
 import torch
@@ -17,6 +18,7 @@ def pytest_runtest_setup(item):
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+    random.seed(0)
 
 
 @pytest.fixture(
@@ -34,7 +36,9 @@ def device(request, monkeypatch):
     return "cpu"
 
 
-@pytest.fixture(params=["", "torch"], ids=["compiled", "torch"])
-def both_gathers(request, monkeypatch):
-    """Runs a test on the compiled gather and on the plain torch one."""
+@pytest.fixture(params=["numba", "torch", "triton"])
+def every_gather(request, monkeypatch):
+    """Runs a test on each back end's gather, on the CPU."""
+    if request.param == "triton" and (torch.cuda.is_available() or not importlib.util.find_spec("triton")):
+        pytest.skip("needs Triton's interpreter")
     monkeypatch.setenv("TDGRAPH_BACKEND", request.param)

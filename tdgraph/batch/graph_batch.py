@@ -19,6 +19,7 @@ from tdgraph.ops.segments import Segments
 from tdgraph.packed.field import Field, Fields
 from tdgraph.packed.indices import check_indices, flatten
 from tdgraph.packed.model import GRAPH, Key, Packed, SetKey, field_name, set_name, steps
+from tdgraph.packed.pad import Padding, Size, pad
 from tdgraph.packed.roles import named_set
 from tdgraph.packed.subgraph import as_mask, keep_rows
 from tdgraph.pyg.source import only_nodes
@@ -105,7 +106,7 @@ class GraphBatch(TensorLike, TensorClass, metaclass=KeepsOverrides, entries=ENTR
     def to_pyg(self, follow_batch: Collection[str] | None = None, exclude_keys: Collection[str] | None = None) -> Any:
         """The `Batch` that PyG would collate, or the `Data` of a single graph. It shares the fields' memory."""
         packed, follow, exclude = self._current(), follow_batch or (), exclude_keys or ()
-        warn_unknown(follow, packed.schema)
+        warn_unknown(follow, {key[1] for key in packed.schema.roles})
         if self._single:
             return to_graphs(packed.updated(without=[key for key in packed.schema.roles if key[1] in exclude]))[0]
         return BatchWriter(packed.schema, follow, exclude)(flatten(packed))
@@ -187,6 +188,22 @@ class GraphBatch(TensorLike, TensorClass, metaclass=KeepsOverrides, entries=ENTR
                 raise ValueError(f"{kind!r} is no {level} type")
             masks[set_key] = as_mask(each, packed, set_key, self._unseen)
         return self._of(keep_rows(packed, masks), self._single)
+
+    def pad_to(
+        self, nodes: Size = None, edges: Size = None, graphs: int | None = None, sets: Mapping[str, int] | None = None
+    ) -> GraphBatch:
+        """A copy with padding graphs appended, so that it has exactly these sizes.
+
+        It gains `node_mask`, `edge_mask` and `graph_mask`, which are True for what is real. Padding is 0, and
+        padding edges join padding nodes only.
+
+        Args:
+            nodes: more than the batch has, if edges are padded. In a heterogeneous batch it holds for each
+                type, or is a dict by type. Likewise `edges`.
+            graphs: more than the batch has, if anything else is padded. One more by default.
+            sets: the sizes of further sets, by name.
+        """
+        return self._of(pad(self._current(), Padding(nodes, edges, graphs, sets)))
 
     def validate(self) -> bool:
         """Raise for the first field that does not fit its graphs, naming it and the graph. Else return True."""

@@ -58,6 +58,10 @@ class Hooks:
     def _from_tensordict(cls, tensordict: Any, non_tensordict: Any = None, safe: bool = True, **_: Any) -> Any:
         return cls._adopt(tensordict)
 
+    @classmethod
+    def _new_unsafe(cls, *args: Any, **kwargs: Any) -> Any:
+        return cls._adopt(TensorDict._new_unsafe(*args, **kwargs))
+
     def _apply_nest(self, *args: Any, **kwargs: Any) -> Any:
         result = TensorClass._apply_nest(self, *args, **kwargs)
         if type(result) is type(self) and result is not self:

@@ -58,3 +58,8 @@ def ordinary_tensors() -> AbstractContextManager[object]:
 def parse_to(*args: Any, **kwargs: Any) -> tuple[torch.device | None, torch.dtype | None, bool]:
     """The device, the type and `non_blocking`, from the arguments of `Tensor.to`."""
     return torch._C._nn._parse_to(*args, **kwargs)[:3]
+
+
+def shared_bytes(size: int) -> Tensor:
+    """A uint8 tensor in shared memory. `share_memory_()` would allocate it twice, and copy it."""
+    return torch.empty(0, dtype=torch.uint8).set_(torch.UntypedStorage._new_shared(max(size, 1)))

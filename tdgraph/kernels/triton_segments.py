@@ -7,7 +7,8 @@ of [G, R rows, C lanes]. Heads write to the output and tails to a scratch buffer
 them in a fixed order. There are no atomics, and the grid depends on shapes alone, so the host never waits.
 
 Rows narrower than 16 bytes are read PACK at a time, as one aligned row of PACK * F lanes.
-Every offset is clamped to the input before it is used.
+Every offset is clamped to the input before it is used. No mask is made of a scalar comparison and a block,
+since Triton 3.9's interpreter gives that an integer type.
 """
 
 from __future__ import annotations
@@ -146,7 +147,7 @@ def reduce_kernel(
     filled = stop > start
     if is_tail:
         owner = tl.where(filled & (start == head_end), segment, -1)
-        tl.store(owners + tile, owner, (tile < tiles) & (tl.program_id(1) == 0))
+        tl.store(owners + tile, owner, tile < tl.where(tl.program_id(1) == 0, tiles, 0))
     lane = tl.program_id(1) * C + tl.arange(0, C)
     steps = tl.max(tl.where(filled, (stop + PACK - 1) // PACK - start // PACK, 0))
     stop = tl.where(filled, stop, 0)
@@ -155,7 +156,7 @@ def reduce_kernel(
     place = (
         is_tail,
         tl.where(is_tail, tile, segment)[:, None] * F + lane[None, :],
-        (real & (filled | (is_tail == 0)))[:, None] & (lane < F)[None, :],
+        (real & (stop - start >= is_tail.to(tl.int64)))[:, None] & (lane < F)[None, :],
         tiles.to(tl.int64) * F,
     )
     zeros = tl.zeros((G, R, C), wide)

@@ -35,16 +35,21 @@ def segment_reduce(values: Tensor, ptr: Tensor, reduce: str | Sequence[str] = "s
         [B, ...], with 0 for an empty segment. Floating values keep their type. Integers give an int64 sum,
         extremes of their own type, and the default floating type otherwise.
     """
-    asked = (reduce,) if isinstance(reduce, str) else tuple(reduce)
-    for name in asked or ((),):
-        if name not in NEEDS:
-            raise ValueError(f"reduce is {name!r}; it must be one or more of {', '.join(NEEDS)}")
+    asked = reduction_names(reduce)
     names = asked if len(asked) == 1 else tuple(name for name in NEEDS if name in asked)
     x, ptr = _as_matrix(values, ptr)
     results = autograd.reduce(x, ptr, names) if x.dtype in _FLOATS else _reduce_integers(x, ptr, names)
     if values.dim() != 2:
         results = [result.reshape(result.shape[:1] + values.shape[1:]) for result in results]
     return results[0] if isinstance(reduce, str) else tuple(results[names.index(name)] for name in asked)
+
+
+def reduction_names(reduce: str | Sequence[str]) -> tuple[str, ...]:
+    asked = (reduce,) if isinstance(reduce, str) else tuple(reduce)
+    for name in asked or ((),):
+        if name not in NEEDS:
+            raise ValueError(f"reduce is {name!r}; it must be one or more of {', '.join(NEEDS)}")
+    return asked
 
 
 def segment_softmax(values: Tensor, ptr: Tensor) -> Tensor:

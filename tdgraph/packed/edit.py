@@ -120,7 +120,7 @@ def _known_role(packed: Packed, key: Key, entry: Entry, old: Role | None) -> Rol
         context, dim = (key, schema.stores, schema.heterogeneous), field.dim % value.dim()
         level, targets = level_set(field.level, *context), target_sets(field.points_to, *context)
         lanes = () if len(targets) < 2 else (len(targets), 1) if dim else (1, len(targets))
-        role = Role(level, dim, "rows", targets, lanes, "markers" if targets else "", declared=True)
+        role = Role(level, dim, entry.by_name.form, targets, lanes, "markers" if targets else "", declared=True)
     elif old is not None and old.form in TENSOR_FORMS:
         role = old if old.form != "number" or value.dim() == 1 else old._replace(form="rows")
     elif named := named_set(key, schema.heterogeneous):
@@ -223,7 +223,8 @@ def refuse_unseen_order(name: str, rows: Tensor, set_key: SetKey) -> None:
 
 def undecided(key: Key, role: Role) -> ValueError:
     """The error for an edit whose result depends on a guess."""
-    sets = " or the ".join(map(set_name, dict.fromkeys((*(role.points_to or (role.set,)), *role.rivals))))
+    chosen = (role.set,) * role.guessed + (() if role.bounds else role.points_to)
+    sets = " or the ".join(map(set_name, dict.fromkeys((*chosen, *role.rivals))))
     return ValueError(
         f"{field_name(key)} could go with the {sets}, and this edit depends on which. "
         f"Declare it, with fields={{{key[1]!r}: Field(...)}} or with set_field()."

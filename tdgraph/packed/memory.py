@@ -70,7 +70,8 @@ def carve(block: Tensor, start: int, shape: Sequence[int], dtype: torch.dtype) -
     size = torch.Size(shape).numel() * dtype.itemsize
     if not size or block.is_meta:
         return tensor.new_empty(shape)
-    return tensor.set_(block.untyped_storage()[start : start + size], 0, tuple(shape))  # type: ignore[call-overload]
+    # Through `data`, so that the result's version is 0, as that of any tensor that was never written.
+    return tensor.set_(block.untyped_storage()[start : start + size], 0, tuple(shape)).data  # type: ignore
 
 
 def consolidate(packed: Packed, pin_memory: bool = False, share_memory: bool = False) -> Packed:

@@ -11,16 +11,21 @@ from torch import Tensor
 
 from tdgraph import kernels
 from tdgraph.internals.torch import is_raw, is_transformed
+from tdgraph.kernels import gather
 from tdgraph.ops.segments import Segments, host_offsets, offsets_of, upload
-from tdgraph.packed.indices import check_indices, shift, shifted_dtype
-from tdgraph.packed.model import Key, Packed, SetKey
+from tdgraph.packed.indices import check_indices, shift, shift_all, shifted_dtype
+from tdgraph.packed.model import GRAPH, Key, Packed, SetKey, field_name
+from tdgraph.packed.pad import Padding, pad
 
 
 def positions(indices: Any) -> np.ndarray:
     """Numbers of graphs as an int64 array."""
     if isinstance(indices, range):
         return np.arange(indices.start, indices.stop, indices.step, dtype=np.int64)
-    return np.asarray(indices.cpu() if isinstance(indices, Tensor) else indices, np.int64).reshape(-1)
+    array = np.asarray(indices.cpu() if isinstance(indices, Tensor) else indices)
+    if array.size and array.dtype.kind not in "iu":
+        raise TypeError(f"Graphs are numbered by integers, not by {array.dtype}")
+    return array.astype(np.int64, copy=False).ravel()
 
 
 def wrapped(index: np.ndarray, count: int) -> np.ndarray:
@@ -61,18 +66,25 @@ class Selector:
 
     Args:
         flat: give a `Flat`, with the indices checked and shifted, and the nodes' `index` filled in.
+        warned: see `check_indices`.
     """
 
-    def __init__(self, parts: Sequence[Packed], flat: bool = False) -> None:
-        self.parts, self.flat, self.warned = parts, flat, set[Key]()
+    def __init__(self, parts: Sequence[Packed], flat: bool = False, warned: set[Key] | None = None) -> None:
+        self.parts, self.flat, self.warned = parts, flat, set() if warned is None else warned
         self._prepare()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Selector, (self.parts, self.flat)
+        return Selector, (self.parts, self.flat, self.warned)
 
     @property
     def is_compiled(self) -> bool:
         return self._plan is not None and not self._by_torch
+
+    def describe(self) -> str:
+        if self.is_compiled:
+            return "a compiled kernel copies each batch straight from the packed graphs."
+        names = ", ".join(map(field_name, self._by_torch))
+        return f"each batch is copied straight from the packed graphs, with torch's index_select for {names}."
 
     def _prepare(self) -> None:
         first, roles = self.parts[0], self.parts[0].schema.roles
@@ -84,18 +96,21 @@ class Selector:
         self._states = [self._state(part) for part in self.parts]
         self._plan: Any = None
         self._copied: list[Key] = []
-        if not first.device.type == "cpu" or kernels.forced_backend() == "torch" or is_transformed():
+        backend = kernels.backend_for(first.segments[GRAPH].ptr)
+        backend = "numba" if backend == "torch_scatter" and self._device.type == "cpu" else backend
+        if backend not in ("numba", "triton") or is_transformed():
             return
-        gather, columns = kernels.load("numba", "gather"), []
+        columns = []
         for key in self._by_torch:
             role, tensors = roles[key], [part.columns[key] for part in self.parts]
             targets = tuple(map(self._sets.index, role.points_to)) if self.flat else ()
             column = gather.Column(tensors, role.dim, self._sets.index(role.set), targets, role.bounds == "markers")
-            if gather.can_copy(column):
+            if gather.can_copy(column, self._device):
                 self._copied.append(key)
                 columns.append(column)
         self._by_torch = [key for key in self._by_torch if key not in self._copied]
-        self._plan = gather.Plan([[part.offsets(key) for key in self._sets] for part in self.parts], columns)
+        offsets = [[part.offsets(key) for key in self._sets] for part in self.parts]
+        self._plan = gather.Plan(offsets, columns, self._device, backend)
         self._dtypes = [column.tensors[0].dtype for column in columns]
         self._narrow = [at for at, c in enumerate(columns) if c.targets and self._dtypes[at] is not torch.int64]
         self._numbered = [at for at, key in enumerate(self._sets) if self.flat and key[0] == "node"]
@@ -106,17 +121,22 @@ class Selector:
         return [
             (column.data_ptr(), column.shape, column.stride(), column.dtype, column.requires_grad)
             for column in part.columns.values()
-            if isinstance(column, Tensor) and column.is_cpu and not is_transformed() and is_raw(column)
+            if isinstance(column, Tensor) and not is_transformed() and is_raw(column)
         ]
 
-    def __call__(self, index: np.ndarray, numbers: Sequence[int] | None = None) -> Packed:
-        """The graphs `index`. Messages call them by `numbers`."""
+    def __call__(self, index: np.ndarray, numbers: Any = None, padding: Padding | None = None) -> Packed:
+        """The graphs `index`, and perhaps padding. Messages call them by `numbers`."""
         owners = np.searchsorted(self._firsts, index, side="right") - 1 if len(self.parts) > 1 else None
         used = [0] if owners is None else np.unique(owners).tolist()
         if any(self._state(self.parts[part]) != self._states[part] for part in used):
             self._prepare()
         if owners is not None and not self.is_compiled:
             raise RuntimeError("A tensor of the data set changed its type or layout in the middle of an epoch")
+        if padding is not None and not self.is_compiled:
+            local = Selector(self.parts)(index)
+            if self._device.type == "cpu":
+                check_indices(local, None, self.warned, numbers)
+            return shift_all(pad(local, padding)) if self.flat else pad(local, padding)
         schema, first = self.parts[0].schema, self.parts[0]
         if self._plan is None:
             starts = {key: first.offsets(key)[index] for key in self._sets}
@@ -126,7 +146,7 @@ class Selector:
             }
             columns, suspect = {}, False
         else:
-            starts, segments, columns, suspect = self._copy(index)
+            starts, segments, columns, suspect = self._copy(index, padding)
         rows: dict[SetKey, Tensor] = {}
         for key in self._by_torch:
             role, column = schema.roles[key], first.columns[key]
@@ -143,10 +163,14 @@ class Selector:
             columns[key] = first.columns[key][index] if owners is None else self._mix(key, index, owners, used)
         if suspect:
             check_indices(Selector(self.parts)(index), self._copied, self.warned, numbers)
-        return Packed(schema, segments, columns)
+        packed = Packed(schema, segments, columns)
+        return packed if padding is None else padding.finish(packed, len(index), self.flat)
 
-    def _copy(self, index: np.ndarray) -> tuple[Any, dict[SetKey, Segments], dict[Key, Any], bool]:
+    def _copy(self, index: np.ndarray, padding: Padding | None) -> tuple[Any, Any, dict[Key, Any], bool]:
         where, ptrs = self._plan.locate(index)
+        if padding is not None:
+            extra = padding.lengths(self.parts[0].schema, dict(zip(self._sets, ptrs[:, -1].tolist())))
+            ptrs = np.concatenate([ptrs, ptrs[:, -1:] + np.cumsum(list(extra.values()), axis=1)], axis=1)
         dtypes, roles = self._dtypes, self.parts[0].schema.roles
         if self._narrow:
             dtypes = list(dtypes)
@@ -154,9 +178,12 @@ class Selector:
                 role = roles[self._copied[at]]
                 largest = max(ptrs[self._sets.index(key), -1] for key in role.points_to)
                 dtypes[at] = shifted_dtype(dtypes[at], role, largest)
-        copies, numbered, strays = self._plan.copy(where, ptrs, dtypes, self._numbered)
+        copies, numbered, uploaded, strays = self._plan.copy(where, ptrs, dtypes, self._numbered)
         indices = dict(zip(self._numbered, numbered))
-        segments = {key: Segments(ptrs[at], self._device, indices.get(at)) for at, key in enumerate(self._sets)}
+        segments = {
+            key: Segments(ptrs[at], self._device, indices.get(at), uploaded and uploaded[at])
+            for at, key in enumerate(self._sets)
+        }
         suspect = bool(strays) and any(
             strays >> min(at, 62) & 1 and roles[key].bounds and key not in self.warned
             for at, key in enumerate(self._copied)

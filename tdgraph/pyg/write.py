@@ -35,16 +35,20 @@ def put(root: dict[Any, Any], path: Sequence[Any], value: Any) -> None:
         node = node[step.position]
 
 
-def numbered_stores(schema: Schema) -> list[Any]:
-    """The stores to which PyG gives a `batch` and a `ptr`: those from which it can tell a number of nodes."""
-    having = {key[0] for key in schema.roles if key[1] in _IMPLY_NODES or "node" in key[1]}
-    return [store for store in schema.stores if store in having and isinstance(store, str) == schema.heterogeneous]
+def numbered_stores(schema: Schema, dropped: Collection[str] = (), segments: Any = None) -> list[Any]:
+    """The stores to which PyG gives a `batch` and a `ptr`: those from which it can tell a number of nodes.
+
+    Fields that were `dropped` from the schema count too, for the stores that have nodes in `segments`.
+    """
+    stores = [store for store in schema.stores if isinstance(store, str) or not schema.heterogeneous]
+    keys = [*schema.roles, *((store, name) for name in dropped for store in stores if segments[own_set(store)].total)]
+    having = {key[0] for key in keys if key[1] in _IMPLY_NODES or "node" in key[1]}
+    return [store for store in stores if store in having]
 
 
-def warn_unknown(follow: Collection[str], schema: Schema) -> None:
-    names = dict.fromkeys(key[1] for key in schema.roles)
+def warn_unknown(follow: Collection[str], names: Collection[str]) -> None:
     if names and (unknown := [name for name in follow if name not in names]):
-        warnings.warn(f"follow_batch names {unknown}, but the graphs' fields are {list(names)}", stacklevel=3)
+        warnings.warn(f"follow_batch names {unknown}, but the graphs' fields are {sorted(names)}", stacklevel=3)
 
 
 class BatchWriter:

@@ -1,0 +1,52 @@
+"""Kernels for rows that an index assigns to groups, on the CPU."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from tdgraph.kernels.numba_tools import kernel
+
+
+@kernel
+def survey(index: Any) -> tuple[int, int, bool]:
+    """The least and the greatest of a non-empty `index`, and whether it never decreases."""
+    low, high, falls = index[0], index[0], 0
+    for i in range(1, len(index)):
+        low, high = min(low, index[i]), max(high, index[i])
+        falls += index[i] < index[i - 1]
+    return low, high, falls == 0
+
+
+@kernel
+def sorted_offsets(index: Any, size: int) -> Any:
+    """[size + 1], for an `index` that never decreases and lies in 0:size."""
+    ptr = np.zeros(size + 1, np.int64)
+    for i in range(len(index)):
+        if 0 <= index[i] < size:
+            ptr[index[i] + 1] = i + 1
+    for group in range(size):
+        ptr[group + 1] = max(ptr[group + 1], ptr[group])
+    return ptr
+
+
+@kernel
+def first_extreme(x: Any, index: Any, best: Any, greatest: bool) -> Any:
+    """[B, F]: in each group and column, the first row of x [N, F] that beats `best` and all others; else N.
+
+    `best` [B, F] is overwritten with the extremes.
+    """
+    rows, width = x.shape
+    args = np.full(best.shape, rows, np.int64)
+    for r in range(rows):
+        if not 0 <= index[r] < len(best):
+            raise IndexError("index is out of range")
+        row, top, arg = x[r], best[index[r]], args[index[r]]
+        if greatest:
+            for c in range(width):
+                arg[c], top[c] = (r, row[c]) if row[c] > top[c] else (arg[c], top[c])
+        else:
+            for c in range(width):
+                arg[c], top[c] = (r, row[c]) if row[c] < top[c] else (arg[c], top[c])
+    return args

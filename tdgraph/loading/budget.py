@@ -1,0 +1,189 @@
+"""`BudgetSampler`: batches that are as full as limits on their size allow."""
+
+from __future__ import annotations
+
+import operator
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as distributed
+from torch.utils.data import IterableDataset, Sampler
+
+from tdgraph import kernels
+from tdgraph.loading.collater import map_leaves
+from tdgraph.loading.sources import NotPacked, Resolver
+from tdgraph.pyg.read_graphs import as_graph
+
+WINDOW = 48  # how far ahead a shuffled batch looks for graphs that fill its gap
+TRIES = 8  # shuffles in which an epoch may fit its steps, before it reuses one that is known to
+UNLIMITED = 1 << 60
+
+
+class BudgetSampler(Sampler[list[int]]):
+    """A `batch_sampler` that fills each batch up to limits on its nodes, edges and graphs.
+
+    Each graph comes once an epoch. Every epoch and every rank has `len(sampler)` batches. The sizes of the
+    graphs are read here, once, so a transform that varies them may overrun the limits.
+
+    Args:
+        max_nodes: in a heterogeneous batch, of all types together. Likewise `max_edges`.
+        seed: with the epoch, it decides the shuffle. All ranks must give the same.
+        num_replicas: the number of ranks; that of torch.distributed by default. Likewise `rank`.
+        skip_too_big: leave out graphs that alone exceed a limit, with one warning, instead of raising.
+    """
+
+    def __init__(
+        self,
+        dataset: Any,
+        max_nodes: int | None = None,
+        max_edges: int | None = None,
+        max_graphs: int | None = None,
+        shuffle: bool = False,
+        seed: int = 0,
+        num_replicas: int | None = None,
+        rank: int | None = None,
+        skip_too_big: bool = False,
+    ) -> None:
+        limits = {"max_nodes": max_nodes, "max_edges": max_edges, "max_graphs": max_graphs}
+        if all(limit is None for limit in limits.values()):
+            raise ValueError("Give at least one of max_nodes, max_edges and max_graphs")
+        for name, limit in limits.items():
+            if limit is not None and not (hasattr(limit, "__index__") and limit >= 1):
+                raise ValueError(f"{name} must be a whole number of at least 1, not {limit!r}")
+        self.max_nodes, self.max_edges, self.max_graphs = max_nodes, max_edges, max_graphs
+        self.shuffle, self.seed, self.epoch = bool(shuffle), operator.index(seed), 0
+        self._replicas, self._rank = num_replicas, rank
+        if num_replicas is not None and (num_replicas < 1 or not 0 <= (rank or 0) < num_replicas):
+            raise ValueError(f"rank={rank} does not lie among num_replicas={num_replicas}")
+        self._limits = tuple(UNLIMITED if limit is None else min(int(limit), UNLIMITED) for limit in limits.values())
+        self._sizes, self._kept = self._drop_too_big(_read_sizes(dataset), skip_too_big)
+        self._told = self._used = False  # set_epoch was called; a loader has run this epoch
+        self._survey: tuple[int, int] | None = None
+        self._first: Any = None  # the survey's packing for epoch 0
+        self._latest: tuple[Any, np.ndarray, np.ndarray] | None = None
+
+    def _drop_too_big(self, sizes: np.ndarray, skip: bool) -> tuple[np.ndarray, np.ndarray | None]:
+        over = (sizes[:, 0] > self._limits[0]) | (sizes[:, 1] > self._limits[1])
+        kept = None
+        if over.any():
+            graph = int(over.argmax())
+            at = int(sizes[graph, 0] <= self._limits[0])
+            what = ("nodes", "edges")[at]
+            fault = f"graph {graph} has {sizes[graph, at]} {what}, more than max_{what}={self._limits[at]}"
+            if not skip:
+                raise ValueError(f"{fault}. Raise the limit, or pass skip_too_big=True.")
+            warnings.warn(f"Skipping {over.sum()} of {len(sizes)} graphs as too big. The first: {fault}.", stacklevel=3)
+            kept = np.flatnonzero(~over)
+            sizes = sizes[kept]
+        small = not len(sizes) or sizes.max() <= np.iinfo(np.int32).max  # half the memory to shuffle
+        return sizes.astype(np.int32 if small else np.int64), kept
+
+    @property
+    def num_replicas(self) -> int:
+        if self._replicas is not None:
+            return self._replicas
+        return distributed.get_world_size() if distributed.is_available() and distributed.is_initialized() else 1
+
+    @property
+    def rank(self) -> int:
+        rank, replicas = self._rank, self.num_replicas
+        if rank is None and replicas > 1 and not distributed.is_initialized():
+            raise ValueError(f"num_replicas={replicas} needs a rank, since torch.distributed is not initialised")
+        rank = rank if rank is not None else distributed.get_rank() if replicas > 1 else 0
+        if not 0 <= rank < replicas:
+            raise ValueError(f"rank={rank} does not lie among num_replicas={replicas}")
+        return rank
+
+    def set_epoch(self, epoch: int) -> None:
+        """Choose the packing. Until this is called, tdgraph's `DataLoader` takes the next one at each epoch."""
+        self.epoch, self._told = operator.index(epoch), True
+
+    def _fill(self, epoch: int, attempt: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """An order of the graphs, their sizes in that order, and the offsets of full batches."""
+        packing, count = kernels.load("numba", "packing"), len(self._sizes)
+        if self.shuffle:
+            entropy = np.random.SeedSequence([self.seed % 2**64, epoch % 2**64, attempt]).generate_state(1)
+            order = torch.randperm(count, generator=torch.Generator().manual_seed(int(entropy[0])), device="cpu").numpy()
+        else:
+            order = np.arange(count, dtype=np.int64)
+        sizes = packing.arrange(self._sizes, order)
+        return order, sizes, packing.fill(sizes, order, self._limits, WINDOW * self.shuffle)
+
+    def _steps(self) -> int:
+        """The number of batches of all ranks. Schedulers and trainers read it once, so no epoch may differ."""
+        count, replicas = len(self._sizes), self.num_replicas
+        if self._survey is None:
+            trials = min(max(500_000 // max(count, 1), 1), 12) if self.shuffle else 1
+            needed = []
+            for epoch in range(trials):
+                first = self._fill(epoch, 0)
+                needed.append(len(first[2]) - 1)
+            self._first = first if trials == 1 else None
+            # With a margin that costs no fill worth the name, another shuffle nearly always fits.
+            self._survey = needed[0], min(max(needed) + (needed[0] // 500 if self.shuffle else 0), count)
+        least, steps = (-(-each // replicas) * replicas for each in self._survey)
+        if least > count:
+            raise ValueError(
+                f"{count} graphs in at least {self._survey[0]} batches cannot give each of {replicas} ranks as many "
+                f"batches, unless one is dropped or repeated. Use fewer ranks or larger limits."
+            )
+        return min(steps, count // replicas * replicas)
+
+    def _plan(self) -> tuple[np.ndarray, np.ndarray]:
+        steps, epoch = self._steps(), self.epoch * self.shuffle
+        if self._latest is not None and self._latest[0] == (epoch, steps):
+            return self._latest[1:]
+        first, self._first = self._first if epoch == 0 else None, None
+        for each in (*((epoch, attempt) for attempt in range(TRIES)), (0, 0)):
+            order, sizes, cuts = first or self._fill(*each)
+            if len(cuts) - 1 <= steps:
+                break
+        if len(cuts) - 1 < steps or self.num_replicas > 1:
+            # The load is measured by the limit that the whole data set uses most of.
+            totals = (int(sizes[:, 0].sum()), int(sizes[:, 1].sum()), len(sizes))
+            weights = np.eye(3)[np.argmax([total / limit for total, limit in zip(totals, self._limits)])]
+            cuts = kernels.load("numba", "packing").even_out(sizes, self._limits, steps, weights)
+        self._latest = (epoch, steps), order if self._kept is None else self._kept[order], cuts
+        return self._latest[1:]
+
+    def __len__(self) -> int:
+        return self._steps() // self.num_replicas
+
+    def __iter__(self) -> Iterator[list[int]]:
+        (order, cuts), rank, replicas = self._plan(), self.rank, self.num_replicas
+        return (order[cuts[at] : cuts[at + 1]].tolist() for at in range(rank, len(cuts) - 1, replicas))
+
+
+def advance(sampler: BudgetSampler, resumed: bool) -> None:
+    """A loader calls this as it starts an epoch."""
+    if sampler._used and not sampler._told and not resumed:
+        sampler.epoch += 1
+    sampler._used = True
+
+
+def _read_sizes(dataset: Any) -> np.ndarray:
+    """[graphs, 2]: the nodes and the edges of each."""
+    if isinstance(dataset, IterableDataset):
+        raise TypeError("A BudgetSampler needs a data set that can be indexed, not an IterableDataset")
+    try:
+        parts, numbers = Resolver()(dataset)
+    except NotPacked:
+        return np.array([_sample_size(dataset[at], at) for at in range(len(dataset))], np.int64).reshape(-1, 2)
+    sizes, start = np.zeros((sum(map(len, parts)), 2), np.int64), 0
+    for part in parts:
+        for key in part.segments:
+            if key[0] in ("node", "edge"):
+                sizes[start : start + len(part), int(key[0] == "edge")] += part.lengths(key)
+        start += len(part)
+    return sizes if numbers is None else sizes[numbers]
+
+
+def _sample_size(sample: Any, number: int) -> tuple[int, int]:
+    """The size of a graph, or of all those in a tuple or a dict."""
+    graphs: list[Any] = []
+    map_leaves(lambda value: hasattr(value, "num_edges") and graphs.append(value), sample)
+    graphs = graphs or [as_graph(sample, number)]
+    return sum(graph.num_nodes or 0 for graph in graphs), sum(graph.num_edges for graph in graphs)

@@ -1,0 +1,127 @@
+"""Make parcels of separate samples, and batches of parcels."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch_geometric.data import Batch
+from torch_geometric.data.data import BaseData
+from torch_geometric.loader.dataloader import Collater as PygCollater
+from torch_geometric.typing import TensorFrame
+
+from tdgraph.batch import GraphBatch
+from tdgraph.batch.sources import read_any
+from tdgraph.internals import pyg
+from tdgraph.loading.parcel import Parcel
+from tdgraph.packed.field import Fields
+from tdgraph.packed.indices import check_indices, shift_all
+from tdgraph.packed.model import Flat, Key, Packed, Store
+from tdgraph.packed.pad import Padding, pad
+from tdgraph.pyg.read_graphs import as_graph, read_graphs
+from tdgraph.pyg.rules import Unsupported
+from tdgraph.pyg.source import is_one_graph
+from tdgraph.pyg.write import BatchWriter, numbered_stores, warn_unknown
+
+
+def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
+    """`function` on each value within dicts, lists and tuples."""
+    if type(value) is dict:
+        return {name: map_leaves(function, entry) for name, entry in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(map_leaves(function, entry) for entry in value)
+    if isinstance(value, tuple) and hasattr(value, "_fields"):
+        return type(value)(*(map_leaves(function, entry) for entry in value))
+    return function(value)
+
+
+class Collater:
+    """The loader's `collate_fn`: `pack` in a worker, then `deliver` in the main process."""
+
+    def __init__(
+        self,
+        follow: Collection[str],
+        exclude: Collection[str],
+        flat: bool,
+        fields: Fields | None,
+        padding: Padding | None,
+    ) -> None:
+        self.follow, self.exclude, self.flat, self.fields, self.padding = follow, exclude, flat, fields, padding
+        self.warned: set[Key] = set()
+        self._by_pyg = PygCollater(None, list(follow), list(exclude))
+        self._writer: BatchWriter | None = None
+        self._followed: set[str] | None = set()  # the names seen in the first batch; then None
+
+    def __call__(self, samples: Sequence[Any]) -> Any:
+        return self.deliver(self.pack(samples), None)
+
+    def numbered(self, packed: Packed) -> list[Store] | None:
+        return numbered_stores(packed.schema, self.exclude, packed.segments) if self.flat else None
+
+    def pack(self, samples: Sequence[Any], numbers: Sequence[int] | None = None) -> Any:
+        """What PyG's collate gives, with a `Parcel` in place of each `Batch`."""
+        if isinstance(samples, GraphBatch):
+            samples = [samples]
+        first = samples[0]
+        if isinstance(first, (GraphBatch, BaseData)) or self._stands_for_graph(first):
+            return self._pack_graphs(list(samples), numbers)
+        if isinstance(first, Mapping):
+            return {name: self.pack([sample[name] for sample in samples], numbers) for name in first}
+        if isinstance(first, Sequence) and not isinstance(first, str):
+            parts = [self.pack(part, numbers) for part in zip(*samples)]
+            return type(first)(*parts) if hasattr(first, "_fields") else parts
+        return self._by_pyg(samples)
+
+    def _stands_for_graph(self, sample: Any) -> bool:
+        if not isinstance(sample, Mapping):
+            return is_one_graph(sample) and not isinstance(sample, TensorFrame)
+        return not self.flat and not any(isinstance(value, (BaseData, GraphBatch)) for value in sample.values())
+
+    def _pack_graphs(self, graphs: list[Any], numbers: Sequence[int] | None) -> Any:
+        kinds = set(map(type, graphs))
+        as_pyg = self.flat and not self.fields and self.padding is None
+        unusual = any(issubclass(kind, Batch) or not issubclass(kind, pyg.GRAPH_CLASSES) for kind in kinds)
+        if unusual and as_pyg and all(issubclass(kind, BaseData) for kind in kinds):
+            return self._by_pyg(graphs)
+        if any(issubclass(kind, (Batch, GraphBatch)) for kind in kinds):
+            packed = read_any(graphs, self.fields)[0]
+            packed = packed.updated(without=[key for key in packed.schema.roles if key[1] in self.exclude])
+        else:
+            if unusual:
+                graphs = [as_graph(graph, numbers[at] if numbers else at) for at, graph in enumerate(graphs)]
+            try:
+                packed = read_graphs(graphs, self.fields, self.exclude, numbers)
+            except Unsupported:
+                if as_pyg:
+                    return self._by_pyg(graphs)
+                raise
+            check_indices(packed, None, self.warned, numbers)
+        numbered = self.numbered(packed)
+        if self.padding is not None:
+            packed = pad(packed, self.padding)
+        return Parcel(shift_all(packed) if self.flat else packed, numbered)
+
+    def deliver(self, fetched: Any, device: torch.device | None) -> Any:
+        """The batch, on `device`, from the result of `pack`."""
+        if isinstance(fetched, Parcel):
+            result = self._open(fetched, device)
+        else:
+            result = map_leaves(lambda value: self._open(value, device), fetched)
+        if self._followed:
+            warn_unknown([name for name in self.follow if name not in self.exclude], self._followed)
+            self._followed = None
+        return result
+
+    def _open(self, value: Any, device: torch.device | None) -> Any:
+        if not isinstance(value, Parcel):
+            return value.to(device) if device is not None and hasattr(value, "to") else value
+        packed = value.open(device)
+        if self._followed is not None:
+            self._followed.update(key[1] for key in packed.schema.roles)
+        if value.numbered is None:
+            return GraphBatch._of(packed)
+        writer = self._writer
+        if writer is None or writer.schema is not packed.schema or writer.numbered != value.numbered:
+            writer = self._writer = BatchWriter(packed.schema, self.follow, (), value.numbered)
+        return writer(Flat(packed))

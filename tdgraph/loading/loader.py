@@ -1,0 +1,217 @@
+"""`DataLoader`."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Collection, Iterator, Mapping
+from typing import Any, Literal
+
+import torch
+from torch.utils.data import DataLoader as TorchLoader
+from torch.utils.data import IterableDataset
+
+from tdgraph.loading.budget import BudgetSampler, advance
+from tdgraph.loading.collater import Collater, PygCollater
+from tdgraph.loading.fetch import Fetcher, Gather, StreamPacker, unchanged
+from tdgraph.loading.prefetch import prefetch, send
+from tdgraph.loading.progress import Tickets, epoch_keeper
+from tdgraph.loading.sources import NotPacked, Resolver
+from tdgraph.packed.field import Fields
+from tdgraph.packed.pad import Padding
+
+STATE_VERSION = 1
+
+
+class DataLoader(TorchLoader):  # type: ignore[type-arg]
+    """Takes the arguments of PyG's `DataLoader`, and from the same seed yields the same batches.
+
+    Args:
+        output: "pyg" yields a PyG `Batch`, and "graph_batch" a `GraphBatch`.
+        fields: declared roles, by field name.
+        device: where batches arrive. For a GPU, each is copied in one piece while the one before is in use.
+        pad_to: the arguments of `GraphBatch.pad_to`, such as {"nodes": 512, "edges": 1024, "graphs": 33}.
+        batch_transform: a function of each whole batch. It runs in the main process, after the move to `device`.
+        kwargs: those of `torch.utils.data.DataLoader`. A `collate_fn` is honoured.
+    """
+
+    def __init__(
+        self,
+        dataset: Any,
+        batch_size: int | None = 1,
+        shuffle: bool | None = False,
+        follow_batch: Collection[str] | None = None,
+        exclude_keys: Collection[str] | None = None,
+        *,
+        output: Literal["pyg", "graph_batch"] = "pyg",
+        fields: Fields | None = None,
+        device: torch.device | str | int | None = None,
+        pad_to: Mapping[str, Any] | None = None,
+        batch_transform: Callable[[Any], Any] | None = None,
+        **kwargs: Any,
+    ) -> None:
+        if output not in ("pyg", "graph_batch"):
+            raise ValueError(f"output is {output!r}; it must be 'pyg' or 'graph_batch'")
+        if output == "graph_batch" and follow_batch:
+            raise ValueError("follow_batch needs output='pyg'. A GraphBatch has segments(level).index instead.")
+        if isinstance(follow_batch, str) or isinstance(exclude_keys, str):
+            raise TypeError("follow_batch and exclude_keys take lists of names, not a string")
+        if pad_to is not None and not (isinstance(pad_to, Mapping) and {"nodes", "edges", "graphs", "sets"} >= set(pad_to)):
+            raise ValueError(f"pad_to must be a dict of 'nodes', 'edges', 'graphs' and 'sets', not {pad_to!r}")
+        # Lightning builds a loader again from the attributes that are named like its arguments.
+        self.follow_batch, self.exclude_keys, self.output, self.fields = follow_batch, exclude_keys, output, fields
+        self.device, self.pad_to, self.batch_transform = device, pad_to, batch_transform
+        padding, exclude = None if pad_to is None else Padding(**pad_to), tuple(exclude_keys or ())
+        self._collater = Collater(tuple(follow_batch or ()), exclude, output == "pyg", fields, padding)
+        collate_fn = kwargs.pop("collate_fn", None)
+        if collate_fn is None or type(collate_fn) in (Collater, PygCollater):
+            collate_fn = self._collater
+        elif output != "pyg" or fields or pad_to is not None or follow_batch or exclude_keys:
+            raise ValueError("With a collate_fn, follow_batch, exclude_keys, output, fields and pad_to have no effect")
+        super().__init__(dataset, batch_size, shuffle, collate_fn=collate_fn, **kwargs)
+        self._resolver = Resolver(fields, exclude)
+        self._inner: Any = None  # torch's loader of the latest epoch
+        self._running = False  # the latest epoch has begun, and has not run out
+        self._delivered = 0
+        self._loaded: dict[str, Any] | None = None
+
+    def _gather(self) -> Gather:
+        if self.collate_fn is not self._collater:
+            raise NotPacked("a collate_fn was given")
+        if self.batch_sampler is None:
+            raise NotPacked("batch_size is None")
+        return Gather(self._resolver(self.dataset), self._collater)
+
+    def explain(self) -> str:
+        """How the next epoch will make its batches, why, and what would be faster."""
+        try:
+            selector = self._gather().selector
+        except NotPacked as reason:
+            return (
+                f"collate: graphs are fetched one by one, because {reason}. For the compiled gather, load from "
+                f"GraphBatch.from_pyg(dataset), which applies a deterministic transform once, and give a random "
+                f"one as batch_transform=, which runs on whole batches."
+            )
+        return f"gather: {selector.describe()}"
+
+    def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
+        state, self._loaded = self._loaded or {}, None
+        remainder, keeper = state.get("remainder"), epoch_keeper(self.batch_sampler)
+        if remainder is not None and keeper is not None:
+            if isinstance(keeper, BudgetSampler):
+                keeper.epoch = state["epoch"]
+            else:
+                keeper.set_epoch(state["epoch"])
+        if isinstance(self.batch_sampler, BudgetSampler):
+            advance(self.batch_sampler, resumed=remainder is not None)
+        if self._inner is None or not self.persistent_workers:
+            self._inner = self._make_inner()
+        inner = self._inner
+        tickets = inner.batch_sampler if isinstance(inner.batch_sampler, Tickets) else None
+        if tickets is not None:
+            tickets.start(remainder)
+        # torch draws its workers' seed here. A resumed epoch has had that draw, and must not take another.
+        inner.generator = self.generator if remainder is None else torch.Generator().manual_seed(state["delivered"])
+        self._running, self._delivered = True, 0 if remainder is None else state["delivered"]
+        return _Epoch(self, iter(inner), tickets)
+
+    def _make_inner(self) -> Any:
+        """A plain torch loader with the same settings, so that it draws the same random numbers as PyG's."""
+        inner = object.__new__(TorchLoader)
+        settings = inner.__dict__
+        settings.update(self.__dict__, _inner=None, _resolver=None)
+        if isinstance(self.dataset, IterableDataset) or self.batch_sampler is None:
+            settings["collate_fn"] = StreamPacker(self.collate_fn)
+            return inner
+        try:
+            gather = self._gather()
+        except NotPacked:
+            gather = None
+        fetcher = Fetcher(self.dataset, gather, self.collate_fn)
+        settings.update(dataset=fetcher, batch_sampler=Tickets(self.batch_sampler), collate_fn=unchanged)
+        return inner
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "_inner": None, "_running": False}
+
+    def state_dict(self) -> dict[str, Any]:
+        """Where the loader stands, as tensors and plain values. `load_state_dict` goes on from there."""
+        if self._loaded is not None:
+            return dict(self._loaded)
+        keeper, state = epoch_keeper(self.batch_sampler), {"version": STATE_VERSION, **self._identity()}
+        if self._running:
+            tickets = self._inner.batch_sampler
+            state["delivered"] = self._delivered
+            state["remainder"] = tickets.remainder() if isinstance(tickets, Tickets) else None
+        if keeper is not None:
+            state["epoch"] = keeper.epoch
+        if isinstance(keeper, BudgetSampler):
+            state["epoch_used"] = keeper._used
+        if self.generator is not None:
+            state["generator"] = self.generator.get_state()
+        return state
+
+    def _identity(self) -> dict[str, Any]:
+        """What a position depends on."""
+        if isinstance(self.dataset, IterableDataset) or not hasattr(self.dataset, "__len__"):
+            return {}
+        keeper = epoch_keeper(self.batch_sampler)
+        shown = ("seed", "num_replicas", "shuffle", "max_nodes", "max_edges", "max_graphs")
+        return {
+            "graphs": len(self.dataset),
+            "batch_size": self.batch_size,
+            **{name: getattr(keeper, name) for name in shown if isinstance(getattr(keeper, name, None), int)},
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Make the next epoch the rest of the one in which `state` was taken, if it was taken within one."""
+        if state.get("version") != STATE_VERSION:
+            raise ValueError(f"This is no state of tdgraph's DataLoader of version {STATE_VERSION}")
+        if state.get("remainder") is not None:
+            for name, now in self._identity().items():
+                if state.get(name) != now:
+                    raise ValueError(f"The state was saved with {name}={state.get(name)}, but now {name}={now}")
+        elif state.get("delivered"):
+            warnings.warn("This loader cannot resume within an epoch, so it starts a whole one", stacklevel=2)
+        keeper = epoch_keeper(self.batch_sampler)
+        if isinstance(keeper, BudgetSampler) and "epoch_used" in state:
+            keeper.epoch, keeper._used = state["epoch"], state["epoch_used"]
+        if self.generator is not None and "generator" in state:
+            self.generator.set_state(state["generator"].cpu())
+        self._loaded = dict(state)
+
+
+class _Epoch:
+    """One pass of a loader."""
+
+    def __init__(self, loader: DataLoader, items: Any, tickets: Tickets | None) -> None:
+        self.loader, self.inner = loader, loader._inner
+        self.outstanding = {} if tickets is None else tickets.outstanding
+        self.device = None if loader.device is None else torch.empty(0, device=loader.device).device
+        self.ahead = self.device is not None and self.device.type == "cuda"
+        self.items = prefetch(items, self.device) if self.device is not None and self.ahead else items
+
+    def __iter__(self) -> _Epoch:
+        return self
+
+    def __len__(self) -> int:
+        return len(self.loader)
+
+    def __next__(self) -> Any:
+        loader = self.loader
+        try:
+            place, fetched = next(self.items)
+        except StopIteration:
+            if loader._inner is self.inner:
+                loader._running = False
+            raise
+        if self.device is not None and not self.ahead:
+            send(fetched, self.device)
+        own = loader.collate_fn is loader._collater
+        batch = loader._collater.deliver(fetched, self.device) if own or self.device is not None else fetched
+        if loader.batch_transform is not None:
+            batch = loader.batch_transform(batch)
+            if batch is None:
+                raise TypeError("batch_transform returned None. It must return the batch.")
+        self.outstanding.pop(place, None)
+        loader._delivered += loader._inner is self.inner
+        return batch

@@ -1,0 +1,76 @@
+"""A batch on its way to the training loop. It crosses to another process or device as one block."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tdgraph.internals.torch import is_raw, shared_bytes
+from tdgraph.ops.segments import CPU, Segments, host_offsets
+from tdgraph.packed import memory
+from tdgraph.packed.model import Packed, Store
+
+
+class Parcel:
+    """Packed graphs that nothing else holds.
+
+    Args:
+        numbered: for graphs that will be a PyG `Batch`, and so have shifted indices, the stores that get a
+            `batch` vector. None for those that will be a `GraphBatch`.
+    """
+
+    def __init__(self, packed: Packed, numbered: list[Store] | None) -> None:
+        self.packed, self.numbered = packed, numbered
+        self.block: Tensor | None = None
+
+    def bundle(self, shared: bool = False, pinned: bool = False) -> Parcel:
+        """Move the tensors into one block, if they are plain ones on the CPU."""
+        if self.block is not None:
+            self.block = self.block.pin_memory() if pinned else self.block
+            return self
+        packed = self.packed
+        tensors: dict[Any, Tensor] = {("field", key): column for key, column in packed.tensors().items()}
+        for key, rows in packed.segments.items():
+            tensors["ptr", key] = rows.ptr
+            if key[0] == "node" and key[1] in (self.numbered or ()):
+                tensors["index", key] = rows.index
+        if not all(each.is_cpu and is_raw(each) and not each.requires_grad for each in tensors.values()):
+            return self
+        starts, size = memory.block_layout([tensor.nbytes for tensor in tensors.values()])
+        self.block = shared_bytes(size) if shared else torch.empty(size, dtype=torch.uint8, pin_memory=pinned)
+        self._places = {}
+        for start, (name, tensor) in zip(starts, tensors.items()):
+            self._places[name] = start, tuple(tensor.shape), tensor.dtype
+            self.block[start : start + tensor.nbytes].view(tensor.dtype).view(tensor.shape).copy_(tensor)
+        self._offsets = {key: host_offsets(rows) for key, rows in packed.segments.items()}
+        rest = {key: None if ("field", key) in tensors else column for key, column in packed.columns.items()}
+        self.packed = Packed(packed.schema, {}, rest)
+        return self
+
+    def pin_memory(self) -> Parcel:
+        """torch's loader calls this for `pin_memory=True`."""
+        if self.bundle(pinned=True).block is None and self.packed.device == CPU:
+            self.packed = memory.map_tensors(self.packed, lambda tensor, _: tensor.pin_memory())
+        return self
+
+    def send(self, device: torch.device) -> Parcel:
+        """Start the copy to `device`, on the current stream."""
+        if device.type == "cuda":
+            self.bundle(pinned=True)
+        if self.block is not None:
+            self.block = self.block.to(device, non_blocking=True)
+        return self
+
+    def open(self, device: torch.device | None) -> Packed:
+        packed = self.packed
+        if self.block is not None:
+            tensors = {name: memory.carve(self.block, *place) for name, place in self._places.items()}
+            segments = {
+                key: Segments(offsets, self.block.device, tensors.get(("index", key)), tensors["ptr", key])
+                for key, offsets in self._offsets.items()
+            }
+            columns = {key: tensors.get(("field", key), column) for key, column in packed.columns.items()}
+            packed = Packed(packed.schema, segments, columns)
+        return packed if device is None else memory.to(packed, device, None)

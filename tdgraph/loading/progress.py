@@ -1,0 +1,90 @@
+"""Which batches of an epoch have been delivered, and going on from there."""
+
+from __future__ import annotations
+
+import itertools
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence, Sized
+from typing import Any
+
+import torch
+from torch.utils.data import BatchSampler, DistributedSampler, SequentialSampler
+
+from tdgraph.loading.budget import BudgetSampler
+from tdgraph.loading.fetch import Ticket
+
+
+def epoch_keeper(batch_sampler: Any) -> Any:
+    """The sampler whose `epoch` decides the order, if there is one."""
+    for sampler in (batch_sampler, getattr(batch_sampler, "sampler", None)):
+        if hasattr(sampler, "set_epoch") and isinstance(getattr(sampler, "epoch", None), int):
+            return sampler
+    return None
+
+
+def _can_replay(batch_sampler: Any) -> bool:
+    """Whether it gives the same batches each time in one epoch. Its position then holds for every rank."""
+    if type(batch_sampler) is BatchSampler:
+        return isinstance(batch_sampler.sampler, (SequentialSampler, DistributedSampler))
+    return isinstance(batch_sampler, BudgetSampler)
+
+
+class Tickets:
+    """The batch sampler that torch's loader sees. It numbers the batches and knows which are outstanding."""
+
+    def __init__(self, batch_sampler: Iterable[Sequence[Any]]) -> None:
+        self.batch_sampler = batch_sampler
+        self.resume: dict[str, Any] | None = None
+        self.start()
+
+    def start(self, resume: dict[str, Any] | None = None) -> None:
+        """Begin an epoch; with `resume`, a result of `remainder`, the rest of one."""
+        self.resume = resume
+        self._source: Iterator[Ticket] = iter(())
+        self._ahead: deque[Ticket] = deque()  # taken from the source by `remainder`, and not yet handed out
+        self.outstanding: dict[int, Sequence[Any]] = {}
+        self._next = 0
+
+    def __len__(self) -> int:
+        return len(self.batch_sampler)  # type: ignore[arg-type]
+
+    def __iter__(self) -> Iterator[Ticket]:
+        resume = self.resume
+        self.start(resume)
+        if resume is None:
+            self._source = enumerate(self.batch_sampler)
+        elif "items" in resume:
+            self._source = enumerate(each.tolist() for each in resume["items"].split(resume["sizes"].tolist()))
+        else:
+            first, again = resume["next"], set(resume["outstanding"])
+            self._source = (each for each in enumerate(self.batch_sampler) if each[0] >= first or each[0] in again)
+        return self._hand_out(self._source, self._ahead, self.outstanding)
+
+    def _hand_out(
+        self, source: Iterator[Ticket], ahead: deque[Ticket], outstanding: dict[int, Sequence[Any]]
+    ) -> Iterator[Ticket]:
+        while (ticket := ahead.popleft() if ahead else next(source, None)) is not None:
+            outstanding[ticket[0]] = ticket[1]
+            if outstanding is self.outstanding:  # else it serves an earlier iterator that is still in use
+                self._next = ticket[0] + 1
+            yield ticket
+
+    def remainder(self) -> dict[str, Any] | None:
+        """What is left of the epoch, or None if that cannot be said."""
+        resume = self.resume or {}
+        if _can_replay(self.batch_sampler):
+            waiting = [place for place in resume.get("outstanding", ()) if place >= self._next]
+            return {"next": max(self._next, resume.get("next", 0)), "outstanding": [*self.outstanding, *waiting]}
+        try:
+            len(self.batch_sampler if isinstance(self.batch_sampler, Sized) else None)  # type: ignore[arg-type]
+        except TypeError:
+            return None  # it may never end
+        self._ahead.extend(self._source)
+        batches = [*self.outstanding.values(), *(items for _, items in self._ahead)]
+        items = list(itertools.chain.from_iterable(batches))
+        if not all(hasattr(item, "__index__") for item in items):
+            return None
+        return {
+            "items": torch.tensor(items, dtype=torch.int64),
+            "sizes": torch.tensor(list(map(len, batches)), dtype=torch.int64),
+        }

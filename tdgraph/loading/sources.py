@@ -1,0 +1,97 @@
+"""See through a data set's wrappers to packed storage that the compiled gather can read."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from typing import Any, NamedTuple
+
+import numpy as np
+from torch.utils.data import ConcatDataset, Subset
+
+from tdgraph.batch import GraphBatch
+from tdgraph.internals import pyg
+from tdgraph.packed.field import Fields
+from tdgraph.packed.indices import check_indices
+from tdgraph.packed.join import reconcile
+from tdgraph.packed.model import Packed
+from tdgraph.packed.select import positions, wrapped
+from tdgraph.pyg import source
+from tdgraph.pyg.read_storage import Storage
+from tdgraph.pyg.rules import Unsupported
+
+
+class NotPacked(Exception):
+    """The graphs must be fetched one by one. The message says why."""
+
+
+class Source(NamedTuple):
+    """Item i of the data set is graph `numbers[i]` of `parts`, counted through; or graph i, without `numbers`."""
+
+    parts: list[Packed]
+    numbers: np.ndarray | None
+
+
+class Resolver:
+    """Finds the `Source` of a data set as it is now. A storage is read again only if it has changed."""
+
+    def __init__(self, fields: Fields | None = None, exclude: Collection[str] = ()) -> None:
+        self.fields, self.exclude = fields, exclude
+        self._storages: dict[int, Storage] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Resolver, (self.fields, self.exclude)
+
+    def __call__(self, dataset: Any) -> Source:
+        parts: dict[int, tuple[int, Packed]] = {}
+        numbers = self._visit(dataset, parts)
+        self._storages = {key: storage for key, storage in self._storages.items() if key in parts}
+        found = [part for _, part in parts.values()]
+        if len({(part.schema.data_class, tuple(part.schema.roles)) for part in found if len(part)}) > 1:
+            raise NotPacked("the joined data sets differ in their class of graphs or in their fields")
+        try:
+            found = list(reconcile(found))
+        except ValueError as error:
+            raise NotPacked(f"the joined data sets do not fit together: {error}") from error
+        return Source(found, None if isinstance(numbers, range) and not numbers.start else positions(numbers))
+
+    def _visit(self, dataset: Any, parts: dict[int, tuple[int, Packed]]) -> range | np.ndarray:
+        """The number of each of its graphs. `parts` gains what they lie in, each with its first number."""
+        for wrapper in (Subset, ConcatDataset):
+            if isinstance(dataset, wrapper) and (name := source.overrides(dataset, wrapper, *_ACCESS)):
+                raise NotPacked(f"{type(dataset).__name__} has a {name}() of its own")
+        if isinstance(dataset, ConcatDataset):
+            return np.concatenate([positions(self._visit(each, parts)) for each in dataset.datasets])
+        if isinstance(dataset, Subset):
+            return _take(self._visit(dataset.dataset, parts), dataset.indices)
+        if not isinstance(dataset, GraphBatch) and (reason := source.why_not_packed(dataset)):
+            raise NotPacked(reason)
+        key = id(dataset if isinstance(dataset, GraphBatch) else pyg.storage(dataset))
+        if key not in parts:
+            parts[key] = sum(len(part) for _, part in parts.values()), self._read(key, dataset)
+        first, part = parts[key]
+        whole = range(first, first + len(part))
+        return whole if isinstance(dataset, GraphBatch) else _take(whole, dataset.indices())
+
+    def _read(self, key: int, dataset: Any) -> Packed:
+        if isinstance(dataset, GraphBatch):
+            packed = source.redeclare(dataset._graphs("loading"), self.fields)
+            return packed.updated(without=[each for each in packed.schema.roles if each[1] in self.exclude])
+        if key not in self._storages or not self._storages[key].is_current(dataset):
+            try:
+                storage = Storage(dataset, self.fields, self.exclude)
+            except Unsupported as error:
+                raise NotPacked(str(error)) from error
+            if storage.packed.device.type != "cpu":  # there, a check in each batch would wait for the device
+                check_indices(storage.packed)
+            self._storages[key] = storage
+        return self._storages[key].packed
+
+
+_ACCESS = ("__getitem__", "__getitems__")
+
+
+def _take(numbers: range | np.ndarray, indices: Any) -> range | np.ndarray:
+    if isinstance(indices, range) and indices == range(len(numbers)):
+        return numbers
+    chosen = wrapped(positions(indices), len(numbers))
+    return chosen + numbers.start if isinstance(numbers, range) else numbers[chosen]

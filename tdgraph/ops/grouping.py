@@ -1,0 +1,76 @@
+"""From the group of each row to segments."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from tdgraph import kernels
+from tdgraph.internals.torch import assert_on_device, is_raw, is_traced, is_transformed
+
+
+class Groups(NamedTuple):
+    ptr: Tensor
+    order: Tensor | None  # the stable order that brings each group's rows together, unless they already are
+
+    def sort(self, rows: Tensor) -> Tensor:
+        return rows if self.order is None else rows.index_select(0, self.order)
+
+    def unsort(self, rows: Tensor) -> Tensor:
+        return rows if self.order is None else torch.empty_like(rows).index_copy(0, self.order, rows)
+
+
+def runs_on_numba(tensor: Tensor) -> bool:
+    return not (is_traced(tensor) or is_transformed()) and kernels.backend_for(tensor) == "numba" and is_raw(tensor)
+
+
+def _checked(index: Tensor) -> Tensor:
+    if index.dim() != 1 or index.dtype not in (torch.int64, torch.int32):
+        raise ValueError(f"The index must be int64 or int32 [rows], not {index.dtype} {list(index.shape)}")
+    return (index.as_tensor() if hasattr(index, "as_tensor") else index).contiguous()
+
+
+def _survey(index: Tensor, size: int | None) -> tuple[int, bool]:
+    """The number of groups, and whether the rows are in their order. On a GPU this waits for the device."""
+    if not len(index):
+        return size or 0, True
+    if runs_on_numba(index):
+        low, high, ordered = kernels.load("numba", "index").survey(index.numpy())
+    else:
+        low, high, ordered = torch.stack([*index.aminmax(), (index[1:] >= index[:-1]).all()]).tolist()
+    if low < 0 or (size is not None and high >= size):
+        limit = "is negative" if low < 0 else f"does not fit the size {size}"
+        raise IndexError(f"The index holds {low if low < 0 else high}, which {limit}")
+    return high + 1 if size is None else size, bool(ordered)
+
+
+def _offsets(ordered: Tensor, size: int) -> Tensor:
+    if runs_on_numba(ordered):
+        return torch.from_numpy(kernels.load("numba", "index").sorted_offsets(ordered.numpy(), size))
+    return torch.searchsorted(ordered, torch.arange(size + 1, device=ordered.device, dtype=ordered.dtype))
+
+
+def group(index: Tensor, size: int | None) -> Groups:
+    """index: [N], in any order. With `size`, a traced or captured call reads nothing on the host."""
+    index = _checked(index)
+    capturing = index.is_cuda and not is_traced(index) and torch.cuda.is_current_stream_capturing()
+    if is_traced(index) or capturing or index.is_meta:
+        size = size if size is not None else int(index.max()) + 1 if index.numel() else 0
+        assert_on_device(((index >= 0) & (index < size)).all(), "the index does not fit the size")
+    else:
+        size, ordered = _survey(index, size)
+        if ordered:
+            return Groups(_offsets(index, size), None)
+    index, order = index.sort(stable=True)
+    return Groups(_offsets(index, size), order)
+
+
+def offsets_if_sorted(index: Tensor, size: int | None) -> Tensor | None:
+    """The offsets of a CPU index that never decreases, if the numba kernels would serve them."""
+    if not runs_on_numba(index):
+        return None
+    index = _checked(index)
+    size, ordered = _survey(index, size)
+    return _offsets(index, size) if ordered else None

@@ -1,0 +1,105 @@
+"""Reductions by an index along any dimension, with torch-scatter's conventions."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+from torch import Tensor
+
+from tdgraph import kernels
+from tdgraph.ops.functional import segment_reduce
+from tdgraph.ops.grouping import offsets_if_sorted, runs_on_numba
+
+_NUMBA_TYPES = (torch.float32, torch.float64, torch.int64, torch.int32)
+
+
+def aligned(index: Tensor, like: Tensor, dim: int) -> Tensor:
+    """`index` with as many dimensions as `like`. A vector lies along `dim`; any other starts at dimension 0."""
+    before = dim % like.dim() if index.dim() == 1 else 0
+    return index.reshape((1,) * before + index.shape + (1,) * (like.dim() - before - index.dim()))
+
+
+def vector_of(index: Tensor, src: Tensor, dim: int) -> Tensor | None:
+    """An aligned `index` as a vector along `dim`, if it is the same in every other dimension."""
+    return index.reshape(-1) if index.numel() == index.shape[dim] == src.shape[dim] else None
+
+
+def result_shape(src: Tensor, index: Tensor, dim: int, out: Tensor | None, size: int | None) -> list[int]:
+    shape = list(src.shape if out is None else out.shape)
+    if out is None:
+        shape[dim] = size if size is not None else int(index.max()) + 1 if index.numel() else 0
+    return shape
+
+
+def by_segments(src: Tensor, ptr: Tensor, dim: int, name: str) -> Tensor:
+    if dim % src.dim():
+        return segment_reduce(src.movedim(dim, 0), ptr, name).movedim(0, dim).contiguous()
+    return segment_reduce(src, ptr, name)
+
+
+def sorted_offsets(src: Tensor, index: Tensor, dim: int, size: int | None) -> Tensor | None:
+    """Offsets with which the segment kernels would beat a scatter."""
+    vector = vector_of(index, src, dim)
+    leading = not dim % src.dim() and src.is_floating_point()
+    return offsets_if_sorted(vector, size) if vector is not None and leading else None
+
+
+def total(src: Tensor, index: Tensor, dim: int, out: Tensor | None, size: int | None) -> Tensor:
+    """The sum of each group, added to `out`. `index` is aligned."""
+    if out is None and (ptr := sorted_offsets(src, index, dim, size)) is not None:
+        return segment_reduce(src, ptr, "sum")
+    out = src.new_zeros(result_shape(src, index, dim, None, size)) if out is None else out
+    return out.scatter_add_(dim, index.expand_as(src), src)
+
+
+def counts(index: Tensor, src: Tensor, dim: int, size: int) -> Tensor:
+    """The int64 size of each group, shaped to broadcast against a result."""
+    index = index.expand([src.shape[d] if d == dim % src.dim() else -1 for d in range(src.dim())])
+    zeros = index.new_zeros(result_shape(index, index, dim, None, size), dtype=torch.int64)
+    return zeros.scatter_add_(dim, index, torch.ones_like(index, dtype=torch.int64))
+
+
+def mean(src: Tensor, index: Tensor, dim: int, out: Tensor | None, size: int | None, rounding: str) -> Tensor:
+    """`out` plus the sum, divided by the count. Integers are rounded by `rounding`."""
+    if out is None and (ptr := sorted_offsets(src, index, dim, size)) is not None:
+        return segment_reduce(src, ptr, "mean")
+    half = src.is_floating_point() and src.element_size() < 4 and out is None
+    result = total(src.float() if half else src, index, dim, out, size)
+    count = counts(index, src, dim, result.shape[dim]).clamp_(min=1)
+    return result.div_(count, rounding_mode=None if result.is_floating_point() else rounding).to(src.dtype)
+
+
+def worst(dtype: torch.dtype, greatest: bool) -> float:
+    """The finite value that a search for the extreme starts from."""
+    limits = torch.finfo(dtype) if dtype.is_floating_point else torch.iinfo(dtype)
+    return limits.min if greatest else limits.max
+
+
+def extreme(
+    src: Tensor, index: Tensor, dim: int, out: Tensor | None, size: int | None, greatest: bool
+) -> tuple[Tensor, Tensor]:
+    """Each group's extreme and its first place, which alone gets the gradient. NaN never wins.
+
+    Where nothing beats `out`, the place is `src.shape[dim]` and the value is that of `out`, or 0 without one.
+    """
+    shape, rows, fixed = result_shape(src, index, dim, out, size), src.shape[dim], src.detach()
+    start = fixed.new_full(shape, worst(src.dtype, greatest)) if out is None else out.detach().clone()
+    vector = vector_of(index, src, dim)
+    rest = src.movedim(dim, 0).shape[1:]
+    fits = start.movedim(dim, 0).shape[1:] == rest and start.dtype is src.dtype
+    if vector is not None and fits and src.dtype in _NUMBA_TYPES and runs_on_numba(fixed) and runs_on_numba(vector):
+        x, best = (each.movedim(dim, 0).reshape(each.shape[dim], math.prod(rest)).contiguous() for each in (fixed, start))
+        found = kernels.load("numba", "index").first_extreme(x.numpy(), vector.contiguous().numpy(), best.numpy(), greatest)
+        arg = torch.from_numpy(found).view(shape[dim], *rest).movedim(0, dim).contiguous()
+    else:
+        index = index.expand_as(src)
+        clean = fixed.masked_fill(fixed != fixed, worst(src.dtype, greatest))
+        best = start.scatter_reduce(dim, index, clean, "amax" if greatest else "amin")
+        hits = (fixed == best.gather(dim, index)) & (best != start).gather(dim, index)
+        places = torch.where(hits, aligned(torch.arange(rows, device=src.device), src, dim), rows)
+        arg = places.new_full(shape, rows).scatter_reduce_(dim, index, places, "amin")
+    taken = src.gather(dim, arg.clamp(max=rows - 1)) if rows else src.sum(dim, keepdim=True).to(src.dtype).expand(shape)
+    if out is None:
+        return taken.masked_fill(arg == rows, 0), arg
+    return out.copy_(torch.where(arg == rows, out, taken)), arg

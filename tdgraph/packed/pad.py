@@ -1,0 +1,142 @@
+"""Fixed shapes: append padding graphs that bring each set to a given size."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tdgraph.ops.segments import Segments, offsets_of, upload
+from tdgraph.packed.model import GRAPH, Key, Packed, Role, Schema, SetKey, field_name, objects, set_name
+
+Size = int | Mapping[Any, int] | None
+
+
+class Padding:
+    """The sizes to pad to. A size for nodes or edges is one for every type, or a dict by type.
+
+    The first padding graph takes the padding rows, and any others are as small as their indices allow.
+    """
+
+    def __init__(
+        self, nodes: Size = None, edges: Size = None, graphs: int | None = None, sets: Mapping[str, int] | None = None
+    ) -> None:
+        self.sizes = {"node": nodes, "edge": edges, "graph": graphs, **(sets or {})}
+        for level, size in self.sizes.items():
+            for each in size.values() if isinstance(size, Mapping) else [size or 0]:
+                if not hasattr(each, "__index__") or operator.index(each) < 0:
+                    raise ValueError(f"The size to pad {set_name((level, None))} to must be a count, not {each!r}")
+        self._schemas: tuple[Schema, Schema] | None = None
+
+    def _targets(self, sets: Mapping[SetKey, int]) -> dict[SetKey, int]:
+        targets: dict[SetKey, int] = {}
+        for level, size in self.sizes.items():
+            if isinstance(size, Mapping):
+                targets.update({(level, store): each for store, each in size.items()})
+            elif size is not None:
+                targets.update(dict.fromkeys([key for key in sets if key[0] == level] or [(level, None)], size))
+        for key, size in targets.items():
+            if key not in sets:
+                raise ValueError(f"Cannot pad the {set_name(key)}: the batch has {', '.join(map(set_name, sets))}")
+            if size < sets[key]:
+                raise ValueError(f"Cannot pad to {size} {set_name(key)}: the batch has {sets[key]}")
+        return targets
+
+    def lengths(self, schema: Schema, totals: Mapping[SetKey, int]) -> dict[SetKey, np.ndarray]:
+        """The sizes of the padding graphs, for a batch with `totals` rows in each set."""
+        targets = self._targets(totals)
+        count = targets.get(GRAPH, totals[GRAPH] + 1) - totals[GRAPH]
+        lengths = {key: np.zeros(count, np.int64) for key in totals}
+        for key, size in targets.items():
+            if size > totals[key] and not count:
+                raise ValueError(
+                    f"Padding {set_name(key)} need a graph of their own. The batch has {totals[GRAPH]} graphs, "
+                    f"so pad to at least {totals[GRAPH] + 1}."
+                )
+            lengths[key][:1] = size - totals[key]
+        lengths[GRAPH][:] = 1
+        links = [(key, role.set, target) for key, role in schema.roles.items() for target in role.points_to]
+        for _ in links:  # a new row may itself be an index that needs a row
+            settled = True
+            for key, rows, target in links:
+                lacking = (lengths[rows] > 0) & (lengths[target] == 0)
+                if not lacking.any():
+                    continue
+                if target in targets:
+                    needed = int(((lengths[rows] > 0) | (lengths[target] > 0)).sum())
+                    if lengths[target].sum() < needed:
+                        raise ValueError(
+                            f"The padding of {field_name(key)} must point to padding {set_name(target)}. The batch "
+                            f"has {totals[target]}, so pad to at least {totals[target] + needed}."
+                        )
+                    lengths[target][0] -= lacking.sum()
+                lengths[target][lacking], settled = 1, False
+            if settled:
+                break
+        return lengths
+
+    def finish(self, packed: Packed, count: int, flat: bool) -> Packed:
+        """Complete `packed`, whose tensors have zeros for the graphs after the first `count`, in place."""
+        if self._schemas is None or self._schemas[0] is not packed.schema:
+            self._schemas = packed.schema, self._with_masks(packed)
+        schema, columns, device = self._schemas[1], {}, packed.device
+        for key, role in schema.roles.items():
+            column = packed.columns.get(key)
+            if key not in packed.schema.roles:
+                real = np.zeros(packed.segments[role.set].total, bool)
+                real[: packed.offsets(role.set)[count]] = True
+                column = upload(real, device)
+            elif isinstance(column, np.ndarray):
+                column = np.concatenate([column, objects([None] * (len(packed) - count))])
+            elif column is not None and role.points_to:
+                _spread(column, role, packed, count, flat)
+            if column is not None:
+                columns[key] = column
+        return Packed(schema, packed.segments, columns)
+
+    def _with_masks(self, packed: Packed) -> Schema:
+        roles, masks = packed.schema.roles, dict[Key, Role]()
+        for key, role in roles.items():
+            if role.form == "exotic":
+                raise ValueError(f"{field_name(key)} is sparse or otherwise no dense tensor, so it cannot be padded")
+        for level, store in packed.segments:
+            if level in self.sizes:
+                key = (store, f"{level}_mask")
+                if key in roles:
+                    raise ValueError(f"The batch already has {field_name(key)}, which padding would replace")
+                masks[key] = Role((level, store))
+        return packed.updated(masks, without=[key for key, role in roles.items() if role.form == "notes"]).schema
+
+
+def _spread(column: Tensor, role: Role, packed: Packed, count: int, flat: bool) -> None:
+    """Let the padding rows of an index go round the padding rows that they point to, so that none is crowded."""
+    offsets = packed.offsets(role.set)[count:]
+    graph = np.arange(len(offsets) - 1).repeat(np.diff(offsets))
+    place = np.arange(offsets[0], offsets[-1]) - offsets[graph]
+    tail = column.narrow(role.dim, int(offsets[0]), len(graph)).movedim(role.dim, -1)
+    values = np.empty((math.prod(tail.shape[:-1]), len(graph)), np.int64)
+    for lane in range(len(values)):
+        target = packed.offsets(role.points_to[lane if len(role.points_to) > 1 else 0])[count:]
+        values[lane] = (place + lane) % np.diff(target)[graph] + (target[graph] if flat else 0)
+    tail.copy_(upload(values, column.device).view(tail.shape))
+
+
+def pad(packed: Packed, padding: Padding) -> Packed:
+    """A padded copy."""
+    extra = padding.lengths(packed.schema, {key: rows.total for key, rows in packed.segments.items()})
+    segments = {
+        key: Segments(offsets_of(np.concatenate([packed.lengths(key), extra[key]])), packed.device) for key in extra
+    }
+    columns = dict(packed.columns)
+    for key, column in packed.tensors().items():
+        role = packed.schema.roles[key]
+        shape = [int(extra[role.set].sum()) if dim == role.dim else size for dim, size in enumerate(column.shape)]
+        columns[key] = torch.cat([column, column.new_zeros(shape)], role.dim)
+        if role.bounds in ("error", "markers") and column.dtype.itemsize < 4:
+            columns[key] = columns[key].long()
+    return padding.finish(Packed(packed.schema, segments, columns), len(packed), flat=False)

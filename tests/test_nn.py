@@ -1,0 +1,69 @@
+import pytest
+import torch
+from torch_geometric import nn as pyg_nn
+from torch_geometric import utils
+
+from tdgraph import nn
+
+POOLS = ["global_add_pool", "global_mean_pool", "global_max_pool"]
+
+
+@pytest.fixture(params=["sorted", "unsorted"])
+def index(request, device):
+    index = torch.tensor([0, 0, 0, 2, 2, 3, 5, 5, 5], device=device)
+    return index if request.param == "sorted" else index[torch.randperm(9)]
+
+
+def assert_agree(ours, theirs, x):
+    x = x.double().requires_grad_()
+    got, expected = ours(x), theirs(x)
+    torch.testing.assert_close(got, expected)
+    weights = torch.rand_like(got)
+    torch.testing.assert_close(*(torch.autograd.grad(each, x, weights)[0] for each in (got, expected)))
+
+
+@pytest.mark.parametrize("name", POOLS)
+@pytest.mark.parametrize("shape", [(9,), (9, 4), (2, 9, 3)])
+def test_pools(name, shape, index):
+    x = torch.randn(shape, device=index.device)
+    for args in ((index,), (index, 8), (None,)):
+        assert_agree(lambda x, a=args: getattr(nn, name)(x, *a), lambda x, a=args: getattr(pyg_nn, name)(x, *a), x)
+
+
+@pytest.mark.parametrize(("shape", "dim"), [((9,), 0), ((9, 2), 0), ((3, 9), -1)])
+def test_softmax(shape, dim, index):
+    x = torch.randn(shape, device=index.device)
+    assert_agree(lambda x: nn.softmax(x, index, dim=dim), lambda x: utils.softmax(x, index, dim=dim), x)
+    ptr = torch.tensor([0, 4, 4, 9], device=index.device)
+    owners = torch.repeat_interleave(ptr.diff())
+    assert_agree(lambda x: nn.softmax(x, ptr=ptr, dim=dim), lambda x: utils.softmax(x, owners, dim=dim), x)
+
+
+@pytest.mark.parametrize("options", [{}, {"fill_value": -1, "batch_size": 7}, {"max_num_nodes": 2}, {"max_num_nodes": 5}])
+def test_to_dense_batch(index, options):
+    x, (ordered, order) = torch.randn(9, 2, device=index.device), index.sort(stable=True)
+    torch.testing.assert_close(nn.to_dense_batch(x, index, **options), utils.to_dense_batch(x[order], ordered, **options))
+    torch.testing.assert_close(nn.to_dense_batch(x, **options), utils.to_dense_batch(x, **options))
+
+
+def test_pool_is_an_aggregation(index):
+    x = torch.randn(9, 4, device=index.device)
+    theirs = pyg_nn.aggr.MultiAggregation(["max", "sum", "var"])
+    assert_agree(lambda x: nn.Pool(("max", "sum", "var"))(x, index), lambda x: theirs(x, index), x)
+    edge_index = torch.stack([torch.arange(9, device=index.device), index])
+    assert_agree(lambda x: pyg_nn.SimpleConv(nn.Pool("mean"))(x, edge_index), lambda x: pyg_nn.SimpleConv("mean")(x, edge_index), x)
+
+
+def test_bad_and_empty_indices():
+    for index, size in (([0, -1], None), ([0, 3], 3), ([3, 0], 3)):
+        with pytest.raises(IndexError, match="The index holds"):
+            nn.global_add_pool(torch.ones(2, 1), torch.tensor(index), size)
+    with pytest.raises(ValueError, match="has 3 rows"):
+        nn.global_add_pool(torch.ones(3, 1), torch.tensor([0, 0]))
+    assert nn.global_max_pool(torch.ones(0, 2), torch.ones(0, dtype=torch.int64)).shape == (0, 2)
+
+
+def test_one_graph_under_compile():
+    x, index = torch.randn(9, 4), torch.randint(4, (9,))
+    compiled = torch.compile(lambda x, index: nn.global_mean_pool(nn.softmax(x, index, num_nodes=4), index, 4), fullgraph=True, backend="aot_eager")
+    torch.testing.assert_close(compiled(x, index), pyg_nn.global_mean_pool(utils.softmax(x, index), index, 4))

@@ -1,0 +1,117 @@
+"""Fixed examples, which always run, and random calls beside torch-scatter, where it is installed."""
+
+import inspect
+import math
+import random
+
+import pytest
+import torch
+
+from tdgraph import scatter as ours
+
+SRC, INDEX, PTR = torch.tensor([2.0, 5, 5, -1, 4]), torch.tensor([0, 0, 0, 2, 2]), torch.tensor([0, 3, 3, 5])
+
+
+@pytest.mark.parametrize(
+    ("reduce", "expected"), [("sum", [12, 0, 3]), ("mean", [4, 0, 1.5]), ("min", [2, 0, -1]), ("max", [5, 0, 4])]
+)
+def test_reductions(reduce, expected, device):
+    src, index, ptr = (each.to(device) for each in (SRC, INDEX, PTR))
+    assert ours.scatter(src.flip(0), index.flip(0), reduce=reduce).tolist() == expected
+    assert ours.segment_coo(src, index, reduce=reduce).tolist() == expected
+    assert ours.segment_csr(src, ptr, reduce=reduce).tolist() == expected
+    assert ours.segment_csr(src.expand(2, -1), ptr.expand(2, -1), reduce=reduce).tolist() == [expected] * 2
+
+
+def test_the_first_extreme_gets_the_gradient(device):
+    src = SRC.to(device, copy=True).requires_grad_()
+    values, args = ours.scatter_max(src, INDEX.to(device))
+    assert args.tolist() == [1, 5, 4] and torch.autograd.grad(values.sum(), src)[0].tolist() == [0, 1, 0, 0, 1]
+
+
+def test_out_and_the_rest():
+    out = torch.tensor([7.0, 1, 0])
+    assert ours.scatter_max(SRC, INDEX, out=out)[1].tolist() == [5, 5, 4] and out.tolist() == [7, 1, 4]
+    assert ours.scatter_add(SRC, INDEX, out=out) is out and out.tolist() == [19, 1, 7]
+    assert ours.segment_sum_csr(SRC, PTR, out) is out and out.tolist() == [12, 0, 3]
+    assert ours.gather_csr(out, PTR).tolist() == ours.gather_coo(out, INDEX).tolist() == [12, 12, 12, 3, 3]
+    assert ours.scatter_mul(SRC, INDEX).tolist() == [50, 1, -4]
+    torch.testing.assert_close(ours.scatter_std(SRC, INDEX)[0], SRC[:3].std())
+    torch.testing.assert_close(ours.scatter_logsumexp(SRC, INDEX)[:2], torch.tensor([SRC[:3].logsumexp(0), 0]))
+    torch.testing.assert_close(ours.scatter_softmax(SRC, INDEX)[3:], SRC[3:].softmax(0))
+    torch.testing.assert_close(ours.scatter_log_softmax(SRC, INDEX)[3:], SRC[3:].log_softmax(0))
+
+
+@pytest.mark.parametrize("reduce", ["sum", "max"])
+def test_bad_input_raises(reduce):
+    with pytest.raises((IndexError, RuntimeError)):
+        ours.scatter(SRC, INDEX, dim_size=2, reduce=reduce)
+    with pytest.raises(ValueError, match=r"ptr\[3\] = 6"):
+        ours.segment_csr(SRC, torch.tensor([0, 3, 3, 6]), reduce=reduce)
+
+
+@pytest.fixture
+def theirs():
+    return pytest.importorskip("torch_scatter")
+
+
+def test_the_same_names_and_signatures(theirs):
+    assert set(ours.__all__) == {name for name in theirs.__all__ if name.startswith(("scatter", "segment", "gather"))}
+    for name in ours.__all__:
+        first, second = (inspect.signature(getattr(module, name)).parameters.values() for module in (ours, theirs))
+        assert [(each.name, each.default) for each in first] == [(each.name, each.default) for each in second]
+
+
+def random_call(name):
+    shape = [random.randint(1, 5) for _ in range(random.randint(1, 3))]
+    dim, size = random.randrange(len(shape)), random.randint(1, 4)
+    composite = name.endswith(("std", "exp", "softmax"))
+    dtype = torch.float64 if composite else random.choice([torch.float64, torch.float32, torch.int64])
+    src = torch.randint(-3, 4, shape).to(dtype) if not composite else torch.randn(shape, dtype=dtype)
+    result, options = [*shape[:dim], size, *shape[dim + 1 :]], {}
+    if name.startswith("scatter"):
+        index = torch.randint(size, random.choice([[shape[dim]], shape[: dim + 1], shape]))
+        index = index.sort(min(dim, index.dim() - 1))[0] if random.random() < 0.5 else index
+        options["dim"] = dim - random.choice([0, len(shape)])
+        if name == "scatter_mul":
+            src = src + (src == 0)  # at a zero, torch-scatter's gradient is wrong
+    else:
+        leading = random.choice([shape[:dim], [1] * dim])
+        index = torch.randint(size, [*leading, shape[dim]]).sort()[0]
+        if name.endswith("csr"):
+            index = torch.searchsorted(index, torch.arange(size + 1).expand(*leading, -1).contiguous())
+    if name.startswith("gather"):
+        src, result = torch.randint(9, result).to(dtype), shape
+    parameters = inspect.signature(getattr(ours, name)).parameters
+    if "out" in parameters and random.random() < 0.3:
+        options["out"] = torch.randint(3, result).to(dtype)
+    elif "dim_size" in parameters and random.random() < 0.5:
+        options["dim_size"] = size + 1
+    if "reduce" in parameters:
+        options["reduce"] = random.choice(["sum", "add", "mean", "min", "max"])
+    return src, index, options
+
+
+@pytest.mark.parametrize("backend", ["numba", "torch"])
+@pytest.mark.parametrize("name", ours.__all__)
+def test_random_calls(name, backend, theirs, monkeypatch):
+    monkeypatch.setenv("TDGRAPH_BACKEND", backend)
+    for _ in range(120):
+        src, index, options = random_call(name)
+        results = []
+        for module in (ours, theirs):
+            x = src.clone().requires_grad_(src.is_floating_point() and "out" not in options)
+            own = {key: value.clone() if key == "out" else value for key, value in options.items()}
+            result = getattr(module, name)(x, index, **own)
+            values = result[0] if isinstance(result, tuple) else result
+            weights = torch.arange(values.numel()).view(values.shape).to(values)
+            grad = torch.autograd.grad(values, x, weights)[0] if x.requires_grad and not name.endswith("exp") else None
+            results.append((result, grad))
+        torch.testing.assert_close(*results, equal_nan=True, msg=lambda text, call=(src, index, options): f"{text}\n{call}")
+
+
+def test_values_that_are_not_finite(theirs):
+    src = torch.tensor([math.nan, 1, -math.inf, -math.inf, math.inf, math.nan])
+    index = torch.tensor([0, 0, 1, 1, 2, 3])
+    for name in ("scatter_max", "scatter_min", "scatter_sum", "scatter_mean", "scatter_logsumexp"):
+        torch.testing.assert_close(getattr(ours, name)(src, index), getattr(theirs, name)(src, index), equal_nan=True)
