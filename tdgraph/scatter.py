@@ -51,26 +51,36 @@ __all__ = [
 Pair = tuple[Tensor, Tensor]
 
 
-def scatter_sum(src: Tensor, index: Tensor, dim: int = -1, out: Tensor | None = None, dim_size: int | None = None) -> Tensor:
+def scatter_sum(
+    src: Tensor, index: Tensor, dim: int = -1, out: Tensor | None = None, dim_size: int | None = None
+) -> Tensor:
     """Add the entries of `src` along `dim` into the places `index`, which broadcasts against it."""
     return indexed.total(src, aligned(index, src, dim), dim, out, dim_size)
 
 
-def scatter_mul(src: Tensor, index: Tensor, dim: int = -1, out: Tensor | None = None, dim_size: int | None = None) -> Tensor:
+def scatter_mul(
+    src: Tensor, index: Tensor, dim: int = -1, out: Tensor | None = None, dim_size: int | None = None
+) -> Tensor:
     start = src.new_ones(indexed.result_shape(src, index, dim, None, dim_size)) if out is None else out.clone()
     result = start.scatter_reduce(dim, aligned(index, src, dim).expand_as(src), src, "prod")
     return result if out is None else out.copy_(result)
 
 
-def scatter_mean(src: Tensor, index: Tensor, dim: int = -1, out: Tensor | None = None, dim_size: int | None = None) -> Tensor:
+def scatter_mean(
+    src: Tensor, index: Tensor, dim: int = -1, out: Tensor | None = None, dim_size: int | None = None
+) -> Tensor:
     return indexed.mean(src, aligned(index, src, dim), dim, out, dim_size, "floor")
 
 
-def scatter_min(src: Tensor, index: Tensor, dim: int = -1, out: Tensor | None = None, dim_size: int | None = None) -> Pair:
+def scatter_min(
+    src: Tensor, index: Tensor, dim: int = -1, out: Tensor | None = None, dim_size: int | None = None
+) -> Pair:
     return indexed.extreme(src, aligned(index, src, dim), dim, out, dim_size, greatest=False)
 
 
-def scatter_max(src: Tensor, index: Tensor, dim: int = -1, out: Tensor | None = None, dim_size: int | None = None) -> Pair:
+def scatter_max(
+    src: Tensor, index: Tensor, dim: int = -1, out: Tensor | None = None, dim_size: int | None = None
+) -> Pair:
     return indexed.extreme(src, aligned(index, src, dim), dim, out, dim_size, greatest=True)
 
 
@@ -82,7 +92,12 @@ def _call(reduce: str, functions: dict[str, Callable[..., Any]], *args: Any) -> 
 
 
 def scatter(
-    src: Tensor, index: Tensor, dim: int = -1, out: Tensor | None = None, dim_size: int | None = None, reduce: str = "sum"
+    src: Tensor,
+    index: Tensor,
+    dim: int = -1,
+    out: Tensor | None = None,
+    dim_size: int | None = None,
+    reduce: str = "sum",
 ) -> Tensor:
     functions = {"sum": scatter_sum, "mul": scatter_mul, "mean": scatter_mean, "min": scatter_min, "max": scatter_max}
     return _call(reduce, functions, src, index, dim, out, dim_size)  # type: ignore[arg-type]
@@ -253,7 +268,9 @@ def scatter_log_softmax(
 ) -> Tensor:
     index, size = aligned(index, src, dim), indexed.result_shape(src, index, dim, None, dim_size)[dim]
     centred = _centred(src, index, dim, size)[0]
-    return centred - (indexed.total(centred.exp(), index, dim, None, size) + eps).log().gather(dim, index.expand_as(src))
+    return centred - (indexed.total(centred.exp(), index, dim, None, size) + eps).log().gather(
+        dim, index.expand_as(src)
+    )
 
 
 scatter_add, segment_add_coo, segment_add_csr = scatter_sum, segment_sum_coo, segment_sum_csr

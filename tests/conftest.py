@@ -21,9 +21,7 @@ def seeded():
     random.seed(0)
 
 
-@pytest.fixture(
-    params=["torch", "numba", "triton", "torch_scatter", pytest.param("cuda", marks=pytest.mark.gpu)]
-)
+@pytest.fixture(params=["torch", "numba", "triton", "torch_scatter", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request, monkeypatch):
     """Forces each back end in turn, and gives the device for its tensors."""
     if request.param == "cuda":

@@ -161,7 +161,9 @@ def assert_same_value(got, expected, where=""):
 
 def assert_same(got, expected):
     """Two PyG graphs or batches have the same class, fields, types and values."""
-    assert type(got) is type(expected) or (isinstance(got, Batch) and type(got).__mro__[1:] == type(expected).__mro__[1:])
+    assert type(got) is type(expected) or (
+        isinstance(got, Batch) and type(got).__mro__[1:] == type(expected).__mro__[1:]
+    )
     assert_same_value(got.to_dict(), expected.to_dict())
     if isinstance(expected, Batch):
         assert got.num_graphs == expected.num_graphs

@@ -39,10 +39,14 @@ def test_softmax(shape, dim, index):
     assert_agree(lambda x: nn.softmax(x, ptr=ptr, dim=dim), lambda x: utils.softmax(x, owners, dim=dim), x)
 
 
-@pytest.mark.parametrize("options", [{}, {"fill_value": -1, "batch_size": 7}, {"max_num_nodes": 2}, {"max_num_nodes": 5}])
+@pytest.mark.parametrize(
+    "options", [{}, {"fill_value": -1, "batch_size": 7}, {"max_num_nodes": 2}, {"max_num_nodes": 5}]
+)
 def test_to_dense_batch(index, options):
     x, (ordered, order) = torch.randn(9, 2, device=index.device), index.sort(stable=True)
-    torch.testing.assert_close(nn.to_dense_batch(x, index, **options), utils.to_dense_batch(x[order], ordered, **options))
+    torch.testing.assert_close(
+        nn.to_dense_batch(x, index, **options), utils.to_dense_batch(x[order], ordered, **options)
+    )
     torch.testing.assert_close(nn.to_dense_batch(x, **options), utils.to_dense_batch(x, **options))
 
 
@@ -51,7 +55,11 @@ def test_pool_is_an_aggregation(index):
     theirs = pyg_nn.aggr.MultiAggregation(["max", "sum", "var"])
     assert_agree(lambda x: nn.Pool(("max", "sum", "var"))(x, index), lambda x: theirs(x, index), x)
     edge_index = torch.stack([torch.arange(9, device=index.device), index])
-    assert_agree(lambda x: pyg_nn.SimpleConv(nn.Pool("mean"))(x, edge_index), lambda x: pyg_nn.SimpleConv("mean")(x, edge_index), x)
+    assert_agree(
+        lambda x: pyg_nn.SimpleConv(nn.Pool("mean"))(x, edge_index),
+        lambda x: pyg_nn.SimpleConv("mean")(x, edge_index),
+        x,
+    )
 
 
 def test_bad_and_empty_indices():
@@ -65,5 +73,9 @@ def test_bad_and_empty_indices():
 
 def test_one_graph_under_compile():
     x, index = torch.randn(9, 4), torch.randint(4, (9,))
-    compiled = torch.compile(lambda x, index: nn.global_mean_pool(nn.softmax(x, index, num_nodes=4), index, 4), fullgraph=True, backend="aot_eager")
+    compiled = torch.compile(
+        lambda x, index: nn.global_mean_pool(nn.softmax(x, index, num_nodes=4), index, 4),
+        fullgraph=True,
+        backend="aot_eager",
+    )
     torch.testing.assert_close(compiled(x, index), pyg_nn.global_mean_pool(utils.softmax(x, index), index, 4))

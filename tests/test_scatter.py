@@ -107,7 +107,9 @@ def test_random_calls(name, backend, theirs, monkeypatch):
             weights = torch.arange(values.numel()).view(values.shape).to(values)
             grad = torch.autograd.grad(values, x, weights)[0] if x.requires_grad and not name.endswith("exp") else None
             results.append((result, grad))
-        torch.testing.assert_close(*results, equal_nan=True, msg=lambda text, call=(src, index, options): f"{text}\n{call}")
+        torch.testing.assert_close(
+            *results, equal_nan=True, msg=lambda text, call=(src, index, options): f"{text}\n{call}"
+        )
 
 
 def test_values_that_are_not_finite(theirs):

@@ -83,7 +83,8 @@ class Face:
             layout = Layout(packed.schema, tuple(packed.segments))
             wanted[SIZES,] = sizes[0] if single else sizes
             wanted[LAYOUT,] = NonTensorData(layout, batch_size=root.batch_size, device=root.device)
-        old, new = dict(_branches(root)), {(): root}
+        old = dict(_branches(root))
+        new: dict[Path, Any] = {(): root}
         for path, leaf in wanted.items():
             if leaf is None:
                 leaf = new[path] = old[path] if path in old else unchecked(root.batch_size, root.device)

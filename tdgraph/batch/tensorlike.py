@@ -134,7 +134,7 @@ class TensorLike(FieldAccess):
 
     def unbind(self: Self, dim: int = 0) -> tuple[Self, ...]:
         _only_dim_zero(dim, "unbind")
-        return tuple(self)
+        return tuple(self.__iter__())
 
     def unsqueeze(self: Self, dim: int = 0) -> Self:
         """A single graph as a batch of one."""

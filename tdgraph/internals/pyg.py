@@ -100,7 +100,7 @@ def build_batch(
     return batch
 
 
-def collate_values(name: str, values: list[Any], cat_dim: Any, incs: Sequence[Any]) -> tuple[Any, Any, Any]:
+def collate_values(name: str, values: Sequence[Any], cat_dim: Any, incs: Sequence[Any]) -> tuple[Any, Any, Any]:
     """PyG's own collation of one field: the value, its slices and its increments."""
     graphs = [SimpleNamespace(__cat_dim__=lambda *_: cat_dim, __inc__=lambda *_, inc=inc: inc) for inc in incs]
     return _collate(name, values, graphs, [None] * len(values), True)

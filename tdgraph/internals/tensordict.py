@@ -13,7 +13,9 @@ class KeepsOverrides(type(TensorClass)):  # type: ignore[misc]
     TensorClass's metaclass replaces `__getattr__`, `device`, `cat` and more, whatever the class defines.
     """
 
-    def __new__(mcs, name: str, bases: tuple[type, ...], namespace: dict[str, Any], entries: tuple[str, ...] = ()) -> Any:
+    def __new__(
+        mcs, name: str, bases: tuple[type, ...], namespace: dict[str, Any], entries: tuple[str, ...] = ()
+    ) -> Any:
         if not entries:
             raise TypeError(f"{bases[0].__name__} cannot be subclassed: its operations would not keep the subclass")
         kept = ("__module__", "__qualname__", "__doc__", "__classcell__")

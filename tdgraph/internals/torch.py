@@ -24,11 +24,7 @@ def is_batched(tensor: Tensor) -> bool:
 
 def is_traced(tensor: Tensor) -> bool:
     """Whether a tracer is at work, so that `tensor` may have no memory to read."""
-    return (
-        torch.compiler.is_compiling()
-        or type(tensor) not in _PLAIN
-        or torch._C._len_torch_dispatch_stack() > 0
-    )
+    return torch.compiler.is_compiling() or type(tensor) not in _PLAIN or torch._C._len_torch_dispatch_stack() > 0
 
 
 def is_raw(tensor: Tensor) -> bool:

@@ -39,8 +39,7 @@ def backend_for(tensor: torch.Tensor) -> str:
         raise RuntimeError(f"TDGRAPH_BACKEND=numba needs CPU tensors, and this one is on {tensor.device}")
     if name == "triton" and not tensor.is_cuda and os.environ.get("TRITON_INTERPRET") != "1":
         raise RuntimeError(
-            f"TDGRAPH_BACKEND=triton needs CUDA tensors or TRITON_INTERPRET=1, "
-            f"and this one is on {tensor.device}"
+            f"TDGRAPH_BACKEND=triton needs CUDA tensors or TRITON_INTERPRET=1, and this one is on {tensor.device}"
         )
     return name
 

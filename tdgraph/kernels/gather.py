@@ -79,8 +79,14 @@ class Plan:
         columns: those that pass `can_copy`.
     """
 
-    def __init__(self, offsets: Sequence[Sequence[np.ndarray]], columns: Sequence[Column], device: torch.device, backend: str) -> None:
-        self._device, self._host, self._kernel = device, kernels.load("numba", "gather"), kernels.load(backend, "gather")
+    def __init__(
+        self, offsets: Sequence[Sequence[np.ndarray]], columns: Sequence[Column], device: torch.device, backend: str
+    ) -> None:
+        self._device, self._host, self._kernel = (
+            device,
+            kernels.load("numba", "gather"),
+            kernels.load(backend, "gather"),
+        )
         self._owners = offsets, columns  # keeps the memory alive
         self._offsets = np.array([[ptr.ctypes.data for ptr in part] for part in offsets], np.int64)
         self._firsts = np.cumsum([0] + [len(part[0]) - 1 for part in offsets], dtype=np.int64)
@@ -90,7 +96,7 @@ class Plan:
         for f, (tensors, dim, ragged, targets, markers) in enumerate(columns):
             before, after = tuple(tensors[0].shape[:dim]), tuple(tensors[0].shape[dim + 1 :])
             self._shapes.append((before, ragged, after))
-            self._tensors[:, f] = [_describe(tensor, dim) for tensor in tensors]
+            self._tensors[:, f] = np.array([_describe(tensor, dim) for tensor in tensors])
             self._columns[f] = targets[-1] if targets else -1
             head = ragged, math.prod(before), math.prod(after), tensors[0].element_size(), markers, *targets
             self._columns[f, : len(head)] = head
@@ -121,4 +127,5 @@ class Plan:
         for ragged, owner in zip(numbered, owners):
             addresses[2 * len(outs) + ragged] = owner.data_ptr()
         tables = self._tensors, self._columns, np.array(addresses, np.int64), where, ptrs
-        return outs, owners, *self._kernel.copy(*tables, self._device)
+        uploaded, strays = self._kernel.copy(*tables, self._device)
+        return outs, owners, uploaded, strays

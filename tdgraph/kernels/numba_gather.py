@@ -6,7 +6,19 @@ from typing import Any
 
 import numpy as np
 
-from tdgraph.kernels.gather import ADDRESS, ITEM_SIZE, ITEM_STRIDE, ITEMS, LANE_STRIDE, LANES, MARKERS, ROW_STRIDE, ROWS, SET, TARGETS
+from tdgraph.kernels.gather import (
+    ADDRESS,
+    ITEM_SIZE,
+    ITEM_STRIDE,
+    ITEMS,
+    LANE_STRIDE,
+    LANES,
+    MARKERS,
+    ROW_STRIDE,
+    ROWS,
+    SET,
+    TARGETS,
+)
 from tdgraph.kernels.numba_tools import copy_bytes, inline, kernel, pointer, prefetch
 
 AHEAD = 4  # segments between a prefetch and its use
@@ -52,7 +64,7 @@ def _copy_run(out: int, source: int, count: int, stride: int, size: int) -> None
 @inline
 def _shift_run(out: Any, source: Any, count: int, step: int, shift: int, limit: int, markers: bool) -> bool:
     """Whether any of the `count` values lies outside 0..limit."""
-    signs = 0
+    signs: Any = 0
     if step == 1 and not markers:
         for i in range(count):
             value = np.int64(source[i])
@@ -110,7 +122,7 @@ def _copy(tensors: Any, columns: Any, outs: Any, where: Any, ptrs: Any) -> int:
                         else:
                             tight, small = pointer(out, narrow), pointer(source, narrow)
                             stray = _shift_run(tight, small, length, stride >> 2, shift, limit, markers)
-                        strays |= np.int64(stray) << min(f, 62)
+                        strays |= 1 << min(f, 62) if stray else 0
                     out += length * (item if target < 0 else out_size)
                     source += row_stride
             padding = (ptrs[s, -1] - ptrs[s, count]) * items * out_size

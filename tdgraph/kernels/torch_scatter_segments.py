@@ -37,9 +37,7 @@ def reduce(x: Tensor, ptr: Tensor, want: Sequence[int]) -> Stats:
     return {stat: top.masked_fill(above.isnan(), math.nan) * sign}
 
 
-def spread(
-    x: None, ptr: Tensor, stats: Stats, grads: Stats, shape: tuple[int, int], dtype: torch.dtype
-) -> Tensor:
+def spread(x: None, ptr: Tensor, stats: Stats, grads: Stats, shape: tuple[int, int], dtype: torch.dtype) -> Tensor:
     out, ptr = grads[SUM].new_zeros(shape), _safe(ptr, shape[0])
     if out.numel() and grads[SUM].numel():
         torch_scatter.gather_csr(grads[SUM], ptr, out)

@@ -80,7 +80,7 @@ def gather_kernel(
     while done < rows * width:
         at = done + tl.arange(0, BLOCK)
         inside = at < rows * width
-        if packed:  # noqa: SIM108
+        if packed:
             offset = at * size
         else:
             offset = at // width * row_stride + at % width // pieces * item_stride + at % pieces * size
@@ -106,7 +106,12 @@ def _jobs(columns: np.ndarray, outs: np.ndarray, totals: list[int]) -> np.ndarra
 
 
 def copy(
-    tensors: np.ndarray, columns: np.ndarray, outs: np.ndarray, where: np.ndarray, ptrs: np.ndarray, device: torch.device
+    tensors: np.ndarray,
+    columns: np.ndarray,
+    outs: np.ndarray,
+    where: np.ndarray,
+    ptrs: np.ndarray,
+    device: torch.device,
 ) -> tuple[list[Tensor], int]:
     jobs = _jobs(columns, outs, ptrs[:, -1].tolist())
     parts = [each.reshape(-1) for each in (ptrs, where, jobs, tensors)]

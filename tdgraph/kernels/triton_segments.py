@@ -69,7 +69,15 @@ def _pieces(ptr: tl.tensor, B: tl.tensor, N: tl.tensor, tiles: tl.tensor, G: tl.
 
 
 @triton.jit
-def _block(start: tl.tensor, stop: tl.tensor, done: tl.tensor, lane: tl.tensor, F: tl.constexpr, PACK: tl.constexpr, R: tl.constexpr) -> Any:
+def _block(
+    start: tl.tensor,
+    stop: tl.tensor,
+    done: tl.tensor,
+    lane: tl.tensor,
+    F: tl.constexpr,
+    PACK: tl.constexpr,
+    R: tl.constexpr,
+) -> Any:
     """Offsets of the next block, which of them are in the pieces, and the same rounded out to packed rows."""
     row = ((start // PACK + done)[:, None] + tl.arange(0, R)[None, :])[:, :, None]
     lanes = lane[None, None, :]
@@ -82,9 +90,11 @@ def _block(start: tl.tensor, stop: tl.tensor, done: tl.tensor, lane: tl.tensor, 
 
 
 @triton.jit
-def _read(x: tl.tensor, offsets: tl.tensor, inside: tl.tensor, near: tl.tensor, ragged: tl.tensor, PACK: tl.constexpr) -> Any:
+def _read(
+    x: tl.tensor, offsets: tl.tensor, inside: tl.tensor, near: tl.tensor, ragged: tl.tensor, PACK: tl.constexpr
+) -> Any:
     """A wide load, unless the input may end within one of these packed rows."""
-    block = tl.load(x + offsets, near & (ragged == 0), 0)
+    block = tl.load(x + offsets, near.to(tl.int32) > ragged.to(tl.int32), 0)
     if PACK > 1 and ragged:
         block = tl.load(x + offsets, inside, 0)
     return block
@@ -126,7 +136,9 @@ def _hits(value: tl.tensor, extreme: tl.tensor) -> Any:
 
 
 @triton.jit
-def _put(stat: tl.constexpr, WANT: tl.constexpr, value: tl.tensor, outs: tl.tuple, tails: tl.tensor, place: tl.tuple) -> None:
+def _put(
+    stat: tl.constexpr, WANT: tl.constexpr, value: tl.tensor, outs: tl.tuple, tails: tl.tensor, place: tl.tuple
+) -> None:
     if WANT[stat]:
         is_tail, offsets, mask, size = place
         if is_tail:
@@ -137,7 +149,8 @@ def _put(stat: tl.constexpr, WANT: tl.constexpr, value: tl.tensor, outs: tl.tupl
 
 @triton.jit(do_not_specialize=["B", "N", "tiles"])
 def reduce_kernel(
-    x: tl.tensor, weight: tl.tensor, ptr: tl.tensor, outs: tl.tuple, tails: tl.tensor, owners: tl.tensor, B: tl.tensor, N: tl.tensor, tiles: tl.tensor,
+    x: tl.tensor, weight: tl.tensor, ptr: tl.tensor, outs: tl.tuple, tails: tl.tensor, owners: tl.tensor,
+    B: tl.tensor, N: tl.tensor, tiles: tl.tensor,
     WANT: tl.constexpr, F: tl.constexpr, PACK: tl.constexpr, G: tl.constexpr, R: tl.constexpr, C: tl.constexpr,
 ) -> None:  # fmt: skip
     wide: tl.constexpr = tails.dtype.element_ty
@@ -156,7 +169,7 @@ def reduce_kernel(
     place = (
         is_tail,
         tl.where(is_tail, tile, segment)[:, None] * F + lane[None, :],
-        (real & (stop - start >= is_tail.to(tl.int64)))[:, None] & (lane < F)[None, :],
+        (real & (filled.to(tl.int32) >= is_tail.to(tl.int32)))[:, None] & (lane < F)[None, :],
         tiles.to(tl.int64) * F,
     )
     zeros = tl.zeros((G, R, C), wide)
@@ -217,7 +230,15 @@ def reduce_kernel(
 
 
 @triton.jit
-def _partials(stat: tl.constexpr, outs: tl.tuple, tails: tl.tensor, place: tl.tuple, piece: tl.tensor, mask: tl.tensor, F: tl.constexpr) -> Any:
+def _partials(
+    stat: tl.constexpr,
+    outs: tl.tuple,
+    tails: tl.tensor,
+    place: tl.tuple,
+    piece: tl.tensor,
+    mask: tl.tensor,
+    F: tl.constexpr,
+) -> Any:
     """`stat` of a segment's pieces: piece 0 is its head."""
     head, tile, lane, size = place
     value = tl.load(tails + stat * size + (tile + piece - 1) * F + lane, mask & (piece > 0), 0)
@@ -226,7 +247,8 @@ def _partials(stat: tl.constexpr, outs: tl.tuple, tails: tl.tensor, place: tl.tu
 
 @triton.jit
 def _merged(
-    stat: tl.constexpr, base: tl.constexpr, merged_base: tl.tensor, outs: tl.tuple, tails: tl.tensor, place: tl.tuple, rows: tl.tuple,
+    stat: tl.constexpr, base: tl.constexpr, merged_base: tl.tensor,
+    outs: tl.tuple, tails: tl.tensor, place: tl.tuple, rows: tl.tuple,
     F: tl.constexpr, R: tl.constexpr, C: tl.constexpr,
 ) -> Any:  # fmt: skip
     """`stat` of a whole segment, [1, C]. `merged_base` is its `base`, the statistic that `stat` builds on."""
@@ -309,7 +331,7 @@ def merge_kernel(
 def _row(tensors: tl.tuple, stat: tl.constexpr, needed: tl.constexpr, place: tl.tuple) -> Any:
     """The segments' rows of `tensors[stat]`, [G, 1, C], if they are `needed`."""
     offsets, mask = place
-    if needed:  # noqa: SIM108
+    if needed:
         row = tl.load(tensors[stat] + offsets, mask, 0)
     else:
         row = tl.zeros(offsets.shape, tensors[stat].dtype.element_ty)
@@ -318,7 +340,8 @@ def _row(tensors: tl.tuple, stat: tl.constexpr, needed: tl.constexpr, place: tl.
 
 @triton.jit(do_not_specialize=["B", "N", "tiles"])
 def spread_kernel(
-    out: tl.tensor, x: tl.tensor, weight: tl.tensor, ptr: tl.tensor, stats: tl.tuple, grads: tl.tuple, B: tl.tensor, N: tl.tensor, tiles: tl.tensor,
+    out: tl.tensor, x: tl.tensor, weight: tl.tensor, ptr: tl.tensor, stats: tl.tuple, grads: tl.tuple,
+    B: tl.tensor, N: tl.tensor, tiles: tl.tensor,
     WANT: tl.constexpr, F: tl.constexpr, PACK: tl.constexpr, G: tl.constexpr, R: tl.constexpr, C: tl.constexpr,
 ) -> None:  # fmt: skip
     wide: tl.constexpr = grads[0].dtype.element_ty
@@ -435,6 +458,15 @@ def spread(
     inputs = (out if tensor is None else tensor for tensor in (x, weight))
     with torch.cuda.device_of(out):
         spread_kernel[_grid(segments, tiles, block)](
-            out, *inputs, ptr, _slots(stats, filler), _slots(grads, filler), segments, rows, tiles, _flags(grads), **block
+            out,
+            *inputs,
+            ptr,
+            _slots(stats, filler),
+            _slots(grads, filler),
+            segments,
+            rows,
+            tiles,
+            _flags(grads),
+            **block,
         )
     return out

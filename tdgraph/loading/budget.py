@@ -13,7 +13,7 @@ import torch.distributed as distributed
 from torch.utils.data import IterableDataset, Sampler
 
 from tdgraph import kernels
-from tdgraph.loading.collater import map_leaves
+from tdgraph.loading.collater import leaves
 from tdgraph.loading.sources import NotPacked, Resolver
 from tdgraph.pyg.read_graphs import as_graph
 
@@ -106,7 +106,9 @@ class BudgetSampler(Sampler[list[int]]):
         packing, count = kernels.load("numba", "packing"), len(self._sizes)
         if self.shuffle:
             entropy = np.random.SeedSequence([self.seed % 2**64, epoch % 2**64, attempt]).generate_state(1)
-            order = torch.randperm(count, generator=torch.Generator().manual_seed(int(entropy[0])), device="cpu").numpy()
+            order = torch.randperm(
+                count, generator=torch.Generator().manual_seed(int(entropy[0])), device="cpu"
+            ).numpy()
         else:
             order = np.arange(count, dtype=np.int64)
         sizes = packing.arrange(self._sizes, order)
@@ -183,7 +185,5 @@ def _read_sizes(dataset: Any) -> np.ndarray:
 
 def _sample_size(sample: Any, number: int) -> tuple[int, int]:
     """The size of a graph, or of all those in a tuple or a dict."""
-    graphs: list[Any] = []
-    map_leaves(lambda value: hasattr(value, "num_edges") and graphs.append(value), sample)
-    graphs = graphs or [as_graph(sample, number)]
+    graphs = [value for value in leaves(sample) if hasattr(value, "num_edges")] or [as_graph(sample, number)]
     return sum(graph.num_nodes or 0 for graph in graphs), sum(graph.num_edges for graph in graphs)

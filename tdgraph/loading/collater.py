@@ -36,6 +36,12 @@ def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
     return function(value)
 
 
+def leaves(value: Any) -> list[Any]:
+    found: list[Any] = []
+    map_leaves(found.append, value)
+    return found
+
+
 class Collater:
     """The loader's `collate_fn`: `pack` in a worker, then `deliver` in the main process."""
 
@@ -57,7 +63,12 @@ class Collater:
         return self.deliver(self.pack(samples), None)
 
     def numbered(self, packed: Packed) -> list[Store] | None:
-        return numbered_stores(packed.schema, self.exclude, packed.segments) if self.flat else None
+        """See `Parcel`. Padding gives every node type a mask, from which PyG can tell its size."""
+        if not self.flat:
+            return None
+        if self.padding is not None:
+            return [store for level, store in packed.segments if level == "node"]
+        return numbered_stores(packed.schema, self.exclude, packed.segments)
 
     def pack(self, samples: Sequence[Any], numbers: Sequence[int] | None = None) -> Any:
         """What PyG's collate gives, with a `Parcel` in place of each `Batch`."""

@@ -55,7 +55,9 @@ class DataLoader(TorchLoader):  # type: ignore[type-arg]
             raise ValueError("follow_batch needs output='pyg'. A GraphBatch has segments(level).index instead.")
         if isinstance(follow_batch, str) or isinstance(exclude_keys, str):
             raise TypeError("follow_batch and exclude_keys take lists of names, not a string")
-        if pad_to is not None and not (isinstance(pad_to, Mapping) and {"nodes", "edges", "graphs", "sets"} >= set(pad_to)):
+        if pad_to is not None and not (
+            isinstance(pad_to, Mapping) and {"nodes", "edges", "graphs", "sets"} >= set(pad_to)
+        ):
             raise ValueError(f"pad_to must be a dict of 'nodes', 'edges', 'graphs' and 'sets', not {pad_to!r}")
         # Lightning builds a loader again from the attributes that are named like its arguments.
         self.follow_batch, self.exclude_keys, self.output, self.fields = follow_batch, exclude_keys, output, fields

@@ -7,15 +7,13 @@ from typing import Any
 
 import torch
 
-from tdgraph.loading.collater import map_leaves
+from tdgraph.loading.collater import leaves
 from tdgraph.loading.parcel import Parcel
 
 
 def send(fetched: Any, device: torch.device) -> list[Parcel]:
     """Start the copy of each parcel within `fetched`, and return them."""
-    parcels: list[Parcel] = []
-    map_leaves(lambda value: isinstance(value, Parcel) and parcels.append(value.send(device)), fetched)
-    return parcels
+    return [value.send(device) for value in leaves(fetched) if isinstance(value, Parcel)]
 
 
 def prefetch(items: Iterator[tuple[Any, Any]], device: torch.device) -> Iterator[tuple[Any, Any]]:

@@ -89,8 +89,12 @@ def extreme(
     rest = src.movedim(dim, 0).shape[1:]
     fits = start.movedim(dim, 0).shape[1:] == rest and start.dtype is src.dtype
     if vector is not None and fits and src.dtype in _NUMBA_TYPES and runs_on_numba(fixed) and runs_on_numba(vector):
-        x, best = (each.movedim(dim, 0).reshape(each.shape[dim], math.prod(rest)).contiguous() for each in (fixed, start))
-        found = kernels.load("numba", "index").first_extreme(x.numpy(), vector.contiguous().numpy(), best.numpy(), greatest)
+        x, best = (
+            each.movedim(dim, 0).reshape(each.shape[dim], math.prod(rest)).contiguous() for each in (fixed, start)
+        )
+        found = kernels.load("numba", "index").first_extreme(
+            x.numpy(), vector.contiguous().numpy(), best.numpy(), greatest
+        )
         arg = torch.from_numpy(found).view(shape[dim], *rest).movedim(0, dim).contiguous()
     else:
         index = index.expand_as(src)

@@ -36,7 +36,9 @@ class Segments:
 
     __slots__ = ("_host", "_index", "ptr", "total")
 
-    def __init__(self, host: np.ndarray, device: torch.device = CPU, index: Tensor | None = None, ptr: Tensor | None = None) -> None:
+    def __init__(
+        self, host: np.ndarray, device: torch.device = CPU, index: Tensor | None = None, ptr: Tensor | None = None
+    ) -> None:
         self._host = host  # the truth, which is never written; `ptr` is a copy that users may reach
         self._index = index
         self.ptr = upload(host.copy(), device) if ptr is None else ptr

@@ -35,9 +35,7 @@ class Entry(NamedTuple):
     field: Field | None = None
 
 
-def assign(
-    packed: Packed, entries: Mapping[Key, Entry], unseen: frozenset[SetKey]
-) -> tuple[Packed, frozenset[SetKey]]:
+def assign(packed: Packed, entries: Mapping[Key, Entry], unseen: frozenset[SetKey]) -> tuple[Packed, frozenset[SetKey]]:
     """`packed` with these fields, and the new `unseen`.
 
     Args:
@@ -91,8 +89,8 @@ def tidy(packed: Packed, before: Packed) -> Packed:
         if known and (anchor is None or anchor.set != set_key):
             counts[store, "num_nodes"] = Role(form="count")
     used = {key for role in roles.values() for key in (role.set, *role.points_to, *role.rivals)}
-    segments = {key: each for key, each in packed.segments.items() if key in used or key[0] in MAIN_LEVELS}
-    return Packed(packed.updated(counts).schema, segments, packed.columns)
+    kept = {key: each for key, each in packed.segments.items() if key in used or key[0] in MAIN_LEVELS}
+    return Packed(packed.updated(counts).schema, kept, packed.columns)
 
 
 def _objects(key: Key, value: Any, count: int) -> np.ndarray:

@@ -106,7 +106,12 @@ def check_indices(
 
 
 def _refuse_strays(
-    key: Key, values: Tensor, role: Role, mask: Tensor, segments: Mapping[SetKey, Segments], numbers: Sequence[int] | None
+    key: Key,
+    values: Tensor,
+    role: Role,
+    mask: Tensor,
+    segments: Mapping[SetKey, Segments],
+    numbers: Sequence[int] | None,
 ) -> None:
     fault = _first_stray(key, values, role, mask, segments, numbers)
     if fault:
@@ -114,7 +119,12 @@ def _refuse_strays(
 
 
 def _first_stray(
-    key: Key, values: Tensor, role: Role, mask: Tensor, segments: Mapping[SetKey, Segments], numbers: Sequence[int] | None
+    key: Key,
+    values: Tensor,
+    role: Role,
+    mask: Tensor,
+    segments: Mapping[SetKey, Segments],
+    numbers: Sequence[int] | None,
 ) -> str:
     if mask.is_meta or not mask.any():
         return ""

@@ -48,7 +48,7 @@ def cat(parts: Sequence[Packed], numbers: list[int] | None = None) -> Packed:
     parts = reconcile(parts, numbers)
     first = parts[0]
     numbers = numbers or offsets_of(np.array([len(part) for part in parts])).tolist()
-    columns = {}
+    columns: dict[Key, Any] = {}
     for key, column in first.columns.items():
         pieces = [part.columns[key] for part in parts]
         if isinstance(column, Tensor):

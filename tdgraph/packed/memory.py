@@ -14,7 +14,9 @@ from tdgraph.packed.model import Packed, Role, objects
 ALIGNMENT = 64
 
 
-def map_tensors(packed: Packed, function: Callable[[Tensor, Role], Tensor], device: torch.device | None = None) -> Packed:
+def map_tensors(
+    packed: Packed, function: Callable[[Tensor, Role], Tensor], device: torch.device | None = None
+) -> Packed:
     """`function` on every tensor, which must keep its shape. With `device`, the offsets move there."""
     columns = {}
     for key, column in packed.columns.items():

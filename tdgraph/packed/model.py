@@ -136,7 +136,7 @@ class Packed:
 Flat = NewType("Flat", Packed)
 
 
-def objects(values: Sequence[Any]) -> np.ndarray:
+def objects(values: Sequence[Any] | np.ndarray) -> np.ndarray:
     """A column of Python values. `np.array` would look inside lists and tensors."""
     return np.fromiter(values, object, len(values))
 

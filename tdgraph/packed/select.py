@@ -138,6 +138,7 @@ class Selector:
                 check_indices(local, None, self.warned, numbers)
             return shift_all(pad(local, padding)) if self.flat else pad(local, padding)
         schema, first = self.parts[0].schema, self.parts[0]
+        columns: dict[Key, Any]
         if self._plan is None:
             starts = {key: first.offsets(key)[index] for key in self._sets}
             segments = {

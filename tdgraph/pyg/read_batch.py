@@ -83,7 +83,8 @@ class _BatchReader:
         return checked_lengths(ptr)
 
     def read(self) -> Packed:
-        found, counts = [], []
+        found: list[tuple[Any, ...]] = []
+        counts: list[Draft] = []
         for store, storage in self.stores.items():
             slices, incs = self._books(store)
             for name, value in storage.items():
@@ -246,8 +247,10 @@ class _BatchReader:
             return owner
         if owner == GRAPH and (recorded is not None or (self.count and not rows % self.count)):
             return None
-        if owner in self.sizes and (field or key[1] in ("x", "pos", "edge_attr", "edge_weight")) and (
-            field or recorded is None or same(recorded, self.before.get(owner, recorded[:0]))
+        if (
+            owner in self.sizes
+            and (field or key[1] in ("x", "pos", "edge_attr", "edge_weight"))
+            and (field or recorded is None or same(recorded, self.before.get(owner, recorded[:0])))
         ):
             raise ValueError(
                 f"{field_name(key)} has {rows} rows, but the batch has {self.sizes[owner].sum()} {set_name(owner)}"
@@ -284,6 +287,7 @@ class _BatchReader:
     def _take_increments(self, draft: Draft, starts: Tensor, field: Field | None) -> None:
         """Undo what the collation added, and take that as what the field points to."""
         key, role, values = draft.key, draft.role, draft.values
+        assert draft.lengths is not None
         if starts.any():
             lanes = starts.reshape(self.count, -1).repeat_interleave(torch.from_numpy(draft.lengths), 0)
             draft.values = values - along_rows(lanes.unbind(1), values, role.dim).to(values.dtype)

@@ -98,11 +98,13 @@ class Reader:
         if counts is None:
             if first and not explicit and not storage.can_infer_num_nodes:
                 return
-            counts = [(self._storage(at, store).num_nodes or 0) if mapping else 0 for at, mapping in enumerate(mappings)]
+            counts = [
+                (self._storage(at, store).num_nodes or 0) if mapping else 0 for at, mapping in enumerate(mappings)
+            ]
         sizes = self._sizes.get((store, anchor))
         sizes = self.nodes[own_set(store)] = np.array(counts, np.int64) if sizes is None else sizes
         if explicit and sizes.min() < 0:
-            raise ValueError(f"num_nodes of graph {self.numbers[sizes.argmin()]} is {sizes.min()}")
+            raise ValueError(f"num_nodes of graph {self.numbers[int(sizes.argmin())]} is {sizes.min()}")
 
     def read_store(self, store: Store, exclude: Collection[str]) -> list[Draft]:
         mappings = self.mappings[store]
@@ -189,18 +191,28 @@ class Reader:
             return set(value) if kind == "mapping" else len(value)
 
         for at, value in zip(having, values):
-            if not isinstance(value, Mapping if kind == "mapping" else Sequence) or entries(value) != entries(values[0]):
+            if not isinstance(value, Mapping if kind == "mapping" else Sequence) or entries(value) != entries(
+                values[0]
+            ):
                 raise ValueError(
                     f"{field_name(key)} of graph {self.numbers[at]} has other entries than that of graph "
                     f"{self.numbers[having[0]]}, which has {entries(values[0])}"
                 )
-        places = [(name, name) for name in values[0]] if kind == "mapping" else [(Item(at), at) for at in range(len(values[0]))]
-        return [draft for step, at in places for draft in self.read((*key, step), [value[at] for value in values], having)]
+        places = (
+            [(name, name) for name in values[0]]
+            if kind == "mapping"
+            else [(Item(at), at) for at in range(len(values[0]))]
+        )
+        return [
+            draft for step, at in places for draft in self.read((*key, step), [value[at] for value in values], having)
+        ]
 
     def _read_exotic(self, key: Key, values: list[Any], having: Sequence[int]) -> list[Draft]:
         if len(having) < len(self.graphs):
             missing = min(set(range(len(self.graphs))) - set(having))
-            raise rules.Unsupported(f"{field_name(key)} is missing in graph {self.numbers[missing]}, and is no dense tensor")
+            raise rules.Unsupported(
+                f"{field_name(key)} is missing in graph {self.numbers[missing]}, and is no dense tensor"
+            )
         self._expect(key, values, having, ("exotic",))
         strided = isinstance(values[0], Tensor) and values[0].layout in (torch.strided, torch.jagged)
         incs = self._ask_increments(key, values, having) if strided else [0] * len(values)
@@ -223,7 +235,9 @@ class Reader:
         plain = [value if type(value) in rules.DENSE else value.as_tensor() for value in values]
         drafts = [self._read_tensors(key, plain, having, values)]
         if len(set(map(type, values))) == 1 and len(having) == len(self.graphs):
-            drafts.append(Draft((*key, NOTES), objects([special.wrapper_notes(value) for value in values]), Role(form="notes")))
+            drafts.append(
+                Draft((*key, NOTES), objects([special.wrapper_notes(value) for value in values]), Role(form="notes"))
+            )
         return drafts
 
     def _cat_dim(self, key: Key, value: Any, at: int) -> Any:
@@ -236,7 +250,9 @@ class Reader:
         field, numbers = declared(self.fields, key), self.numbers
         if len(having) < len(numbers):
             numbers = [numbers[at] for at in having]
-        cat_dim = self._cat_dim(key, lead, having[0]) if field is None else None if field.level == "graph" else field.dim
+        cat_dim = (
+            self._cat_dim(key, lead, having[0]) if field is None else None if field.level == "graph" else field.dim
+        )
         if cat_dim is None or not lead.dim():
             role, lengths = Role(form="stacked"), None
             column = _stack(key, values, numbers)
@@ -260,7 +276,10 @@ class Reader:
     def _aimed(self, draft: Draft, values: list[Any], having: Sequence[int]) -> Draft:
         """`draft` with PyG's increments, unless it is declared."""
         if draft.lengths is None and len(having) < len(self.graphs):
-            draft.lengths, draft.role = self._spread(np.ones(len(having), np.int64), having), draft.role._replace(form="rows")
+            draft.lengths, draft.role = (
+                self._spread(np.ones(len(having), np.int64), having),
+                draft.role._replace(form="rows"),
+            )
         if not declared(self.fields, draft.key):
             self.aim(draft, values, having)
         return draft

@@ -16,7 +16,7 @@ from torch_geometric.data.separate import separate
 from tdgraph.internals import pyg
 from tdgraph.internals.torch import version
 from tdgraph.packed.field import Fields, declared
-from tdgraph.packed.model import NODE, Item, Key, Packed, Role, Store, field_name, objects, own_set
+from tdgraph.packed.model import NODE, Item, Key, Role, Store, field_name, objects, own_set
 from tdgraph.packed.roles import Draft, Lengths, node_anchor
 from tdgraph.pyg import rules
 from tdgraph.pyg.assemble import assemble
@@ -27,7 +27,9 @@ def leaves(key: Key, value: Any, *books: Any) -> Iterator[tuple[Any, ...]]:
     """Walk a collated value beside its slices, and perhaps its increments: (key, value, *books) for each leaf."""
     if isinstance(value, Mapping) and value:
         for name, entry in value.items():
-            yield from leaves((*key, name), entry, *(book.get(name) if isinstance(book, Mapping) else None for book in books))
+            yield from leaves(
+                (*key, name), entry, *(book.get(name) if isinstance(book, Mapping) else None for book in books)
+            )
     elif isinstance(value, (list, tuple)) and isinstance(books[0], list) and len(books[0]) == len(value):
         for at, entry in enumerate(value):
             yield from leaves((*key, Item(at)), entry, *(book and book[at] for book in books))
@@ -56,8 +58,8 @@ class Storage:
                 draft
                 for name, slices in self._store_slices(store).items()
                 if name in storage and name not in stores and name != "num_nodes"
-                for leaf in leaves((store, name), storage[name], slices)
-                for draft in self._read(*leaf, storage)
+                for key, value, cuts in leaves((store, name), storage[name], slices)
+                for draft in self._read(key, value, cuts, storage)
             ]
             if isinstance(store, str) or not self._heterogeneous:
                 self._count_nodes(store, storage, found[store])
@@ -79,7 +81,7 @@ class Storage:
         return Reader(graphs, self._fields)
 
     def _separate_values(self, key: Key) -> list[Any]:
-        values = self._reader.mappings[key[0]]
+        values: list[Any] = self._reader.mappings[key[0]]
         for step in key[1:]:
             values = [value[step.position if isinstance(step, Item) else step] for value in values]
         return values
@@ -89,7 +91,9 @@ class Storage:
             return [self._read_tensor(key, value, slices, storage)]
         if isinstance(value, (list, tuple, np.ndarray)):
             if len(value) < self._count:
-                raise ValueError(f"{field_name(key)} has {len(value)} values, but the data set has {self._count} graphs")
+                raise ValueError(
+                    f"{field_name(key)} has {len(value)} values, but the data set has {self._count} graphs"
+                )
             if rules.kind_of(value[0]) == "object":
                 return [Draft(key, objects(value[: self._count]), Role(form="object"))]
         return self._reader.read(key, self._separate_values(key), range(self._count))
@@ -109,7 +113,7 @@ class Storage:
         draft = Draft(key, value, Role(form="stacked")) if stacked else Draft(key, value, Role(dim=dim), lengths)
         if declared(self._fields, key):
             return draft
-        if rules.has_own_rules(type(self._data)):
+        if rules.has_own_rules(pyg.graph_class(self._data)):
             self._reader.aim(draft, self._separate_values(key), range(self._count))
         elif rules.counts_batches(key, draft.role):
             draft.targets = (rules.largest_plus_one(value, dim, lengths),)
@@ -120,6 +124,7 @@ class Storage:
     def _count_nodes(self, store: Store, storage: Any, drafts: list[Draft]) -> None:
         counts, own = pyg.node_counts(storage), {draft.key[1]: draft for draft in drafts if len(draft.key) == 2}
         anchor = node_anchor(own)
+        sizes: np.ndarray | None
         if counts is not None:
             sizes = np.array(counts[: self._count], np.int64)
             if len(sizes) < self._count or sizes.min() < 0:

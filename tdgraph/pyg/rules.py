@@ -54,7 +54,7 @@ def is_edge_index(key: Key, heterogeneous: bool) -> bool:
     return key[1:] == ("edge_index",) and isinstance(key[0], tuple) == heterogeneous
 
 
-def aim_by_name(key: Key, role: Role, heterogeneous: bool) -> tuple[Role, Targets]:
+def aim_by_name(key: Key, role: Role, heterogeneous: bool) -> tuple[Role, tuple[SetKey, ...]]:
     """The rule of `Data` and `HeteroData` for names with "index", and for "face"."""
     name, store = rule_name(key), key[0]
     sure = is_edge_index(key, heterogeneous) or key[1:] in (("face",), ("edge_label_index",))
@@ -94,7 +94,7 @@ def aim_by_increments(
     if len(lanes) > 1 and (ndim != 2 or role.form != "rows" or (1, *shape)[-2:] != across):
         raise Unsupported(f"{field_name(key)} has an increment of shape {list(shape)}, which tdgraph cannot hold")
     lanes = np.ascontiguousarray(lanes, np.int64)
-    if len(named) == len(lanes) and all(np.array_equal(nodes.get(key), lane) for key, lane in zip(named, lanes)):
+    if len(named) == len(lanes) and all(np.array_equal(nodes.get(key, ()), lane) for key, lane in zip(named, lanes)):
         return named_role._replace(shift_shape=shape), named
     if not lanes.any() and not shape:
         return role, ()

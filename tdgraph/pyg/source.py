@@ -106,12 +106,19 @@ def redeclare(packed: Packed, fields: Fields | None) -> Packed:
     if all(roles[key].declared and as_field(key, roles[key]) == field for key, field in wanted.items()):
         return packed
     drafts = [
-        Draft(key, packed.columns.get(key), role._replace(points_to=()), packed.lengths(role.set) if role.form == "rows" else None)
+        Draft(
+            key,
+            packed.columns.get(key),
+            role._replace(points_to=()),
+            packed.lengths(role.set) if role.form == "rows" else None,
+        )
         for key, role in roles.items()
     ]
     for draft, role in zip(drafts, roles.values()):
         draft.role = draft.role._replace(set=role.set if role.declared else GRAPH, guessed=False, rivals=())
-        draft.targets = tuple(key if key[0] == "node" or role.declared else packed.lengths(key) for key in role.points_to)
+        draft.targets = tuple(
+            key if key[0] == "node" or role.declared else packed.lengths(key) for key in role.points_to
+        )
     nodes = {key: packed.lengths(key) for key in packed.segments if key[0] == "node"}
     result = assemble(packed.schema.data_class, packed.schema.stores, len(packed), drafts, nodes, fields)
     check_indices(result)

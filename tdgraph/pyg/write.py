@@ -176,8 +176,9 @@ def split(packed: Packed, key: Key) -> Sequence[Any]:
 
 def _split(packed: Packed, column: Any, role: Role, notes: np.ndarray | None) -> Sequence[Any]:
     if role.form == "number" and not column.requires_grad and not column.is_meta:
-        exact = notes is not None and torch.equal(torch.tensor(notes.tolist()).to(column), column)
-        return (notes if exact else column).tolist()
+        if notes is not None and torch.equal(torch.tensor(notes.tolist()).to(column), column):
+            return notes.tolist()
+        return column.tolist()
     if role.form != "rows":
         return column.unbind() if isinstance(column, Tensor) else column.tolist()
     pieces = column.split_with_sizes(packed.lengths(role.set).tolist(), role.dim)

@@ -193,7 +193,11 @@ def test_an_edit_that_depends_on_a_guess_asks():
     loops = [graph([1, 2], [(0, 1), (1, 0)], w=torch.arange(2)) for _ in range(2)]
     batch = collate(loops)
     assert_holds(batch[[1, 0]], loops)
-    for edit in (lambda: batch.subgraph([0]), lambda: batch.edge_subgraph([0]), lambda: batch.set_field("edge_index", torch.tensor([[0], [1]]))):
+    for edit in (
+        lambda: batch.subgraph([0]),
+        lambda: batch.edge_subgraph([0]),
+        lambda: batch.set_field("edge_index", torch.tensor([[0], [1]])),
+    ):
         with pytest.raises(ValueError, match="'w' could go with the nodes or the edges.*Declare"):
             edit()
     assert collate(loops, {"w": Field("edge")}).edge_subgraph([1]).w.tolist() == [1]

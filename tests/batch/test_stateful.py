@@ -23,7 +23,9 @@ ROLES = {
     "name": ("graph", 0, None),
     "edge_index": ("edge", 1, "node"),
 }
-DECLARED = {name: Field(ROLES[name][0], ROLES[name][2], ROLES[name][1]) for name in ("parent", "across", "triplets", "cell")}
+DECLARED = {
+    name: Field(ROLES[name][0], ROLES[name][2], ROLES[name][1]) for name in ("parent", "across", "triplets", "cell")
+}
 
 
 def make_graph(names):
@@ -101,11 +103,15 @@ class Machine:
         new = [random_edges(random.randint(0, 4), data.num_nodes) for data in self.graphs]
         flat = torch.cat([edges + start for edges, start in zip(new, self.batch.ptr)][::-1], 1)
         self.batch.set_fields({"edge_index": flat, **dict.fromkeys(gone)})
-        self.graphs = [data.clone().update({"edge_index": edges, **dict.fromkeys(gone)}) for data, edges in zip(self.graphs, new)]
+        self.graphs = [
+            data.clone().update({"edge_index": edges, **dict.fromkeys(gone)}) for data, edges in zip(self.graphs, new)
+        ]
 
     def subgraph(self):
         level = random.choice(["node", "edge"])
-        masks = [torch.rand(data.num_nodes if level == "node" else data.edge_index.shape[1]) < 0.8 for data in self.graphs]
+        masks = [
+            torch.rand(data.num_nodes if level == "node" else data.edge_index.shape[1]) < 0.8 for data in self.graphs
+        ]
         assert self.batch.edge_index.shape[0] == 2
         self.batch = (self.batch.subgraph if level == "node" else self.batch.edge_subgraph)(torch.cat(masks))
         self.graphs = [keep(data, {level: mask}) for data, mask in zip(self.graphs, masks)]
@@ -136,6 +142,8 @@ def test_random_sequences(seed):
     torch.manual_seed(seed)
     machine = Machine()
     for _ in range(25):
-        step = random.choice(["index", "slice", "cat", "assign_graph", "assign_field", "assign_edges", "subgraph", "convert"])
+        step = random.choice(
+            ["index", "slice", "cat", "assign_graph", "assign_field", "assign_edges", "subgraph", "convert"]
+        )
         getattr(machine, step)()
         machine.check()

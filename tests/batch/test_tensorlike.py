@@ -70,7 +70,12 @@ def test_slices_are_views_and_other_indices_copy():
 def test_split_cat_and_stack(kind):
     graphs = sample(kind)
     batch, reference = collate(graphs), torch.arange(9)
-    for cut in (lambda x: x.split(4), lambda x: torch.split(x, [0, 7, 2]), lambda x: x.chunk(4), lambda x: x[:0].chunk(2)):
+    for cut in (
+        lambda x: x.split(4),
+        lambda x: torch.split(x, [0, 7, 2]),
+        lambda x: x.chunk(4),
+        lambda x: x[:0].chunk(2),
+    ):
         assert list(map(len, cut(batch))) == list(map(len, cut(reference)))
     assert_holds(torch.cat(batch.split(4)), graphs)
     assert_holds(torch.cat([batch[:0], collate(graphs[5:]), collate([]), collate(graphs[:1])]), graphs[5:] + graphs[:1])
@@ -144,7 +149,11 @@ def test_consolidate_makes_one_block():
 
 def test_casts_touch_floating_fields_only():
     batch = collate(molecules())
-    for other, dtype in ((batch.half(), torch.half), (batch.to(torch.double), torch.double), (batch.float(), torch.float)):
+    for other, dtype in (
+        (batch.half(), torch.half),
+        (batch.to(torch.double), torch.double),
+        (batch.float(), torch.float),
+    ):
         assert {other.x.dtype, other.pos.dtype, other.y.dtype} == {dtype}
         assert {other.edge_index.dtype, other.edge_attr.dtype, other.ptr.dtype} == {torch.int64}
     with pytest.raises(TypeError, match="floating"):
@@ -163,7 +172,9 @@ def test_another_device_needs_no_values():
 
 def test_apply():
     batch = collate([A(), B()])
-    centred = batch.named_apply(lambda path, x: x - x.mean(1, keepdim=True) if path == ("nodes", "x") else x, nested_keys=True)
+    centred = batch.named_apply(
+        lambda path, x: x - x.mean(1, keepdim=True) if path == ("nodes", "x") else x, nested_keys=True
+    )
     assert centred.x.flatten().tolist() == [-0.5, 0.5, -10, 0, 10]
     assert batch.apply(lambda a, b: a + b if a.is_floating_point() else a, batch.clone()).x.sum() == 126
     assert batch.named_apply(lambda name, leaf: None if name == "x" else leaf)[1].to_pyg().num_nodes == 3
@@ -202,7 +213,13 @@ def test_inference_mode(made_inside):
 @pytest.mark.parametrize("graphs", [[E()], [E(), A(), E(), L()], [Data(num_nodes=3), Data(num_nodes=0)], []])
 def test_degenerate_graphs(graphs):
     batch = collate(graphs)
-    for other in (batch, batch.clone(), torch.cat(batch.chunk(2)), batch[list(range(len(graphs)))], batch.apply(torch.clone)):
+    for other in (
+        batch,
+        batch.clone(),
+        torch.cat(batch.chunk(2)),
+        batch[list(range(len(graphs)))],
+        batch.apply(torch.clone),
+    ):
         assert_holds(other, graphs)
     assert batch.pool(torch.ones(batch.num_nodes)).tolist() == [data.num_nodes for data in graphs]
     assert batch.to_pyg().num_graphs == len(graphs) and batch.validate() and repr(batch)
@@ -230,7 +247,12 @@ def test_the_tensorclass_side():
 
 def test_refusals():
     batch = collate([A(), B()])
-    for refused in (lambda: batch.reshape(1, 2), lambda: batch.sum(), lambda: batch.int(), lambda: GraphBatch.from_h5("f")):
+    for refused in (
+        lambda: batch.reshape(1, 2),
+        lambda: batch.sum(),
+        lambda: batch.int(),
+        lambda: GraphBatch.from_h5("f"),
+    ):
         with pytest.raises(NotImplementedError, match="not supported for graphs"):
             refused()
     for refused in (lambda: batch + 1, lambda: batch == batch.clone(), lambda: torch.flatten(batch), GraphBatch):

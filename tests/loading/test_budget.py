@@ -31,10 +31,16 @@ def test_random_budgets(seed):
     random.seed(seed)
     count, replicas = random.randint(0, 80), random.choice([1, 1, 2, 3])
     nodes, edges = ([random.randint(low, 12) for _ in range(count)] for low in (1, 0))
-    limits = {"max_nodes": random.randint(12, 60), "max_edges": random.randint(12, 60), "max_graphs": random.randint(1, 9)}
+    limits = {
+        "max_nodes": random.randint(12, 60),
+        "max_edges": random.randint(12, 60),
+        "max_graphs": random.randint(1, 9),
+    }
     limits = dict(random.sample(sorted(limits.items()), random.randint(1, 3)))
     dataset = of_sizes(nodes, edges or None)
-    samplers = [BudgetSampler(dataset, **limits, shuffle=seed % 3, num_replicas=replicas, rank=rank) for rank in range(replicas)]
+    samplers = [
+        BudgetSampler(dataset, **limits, shuffle=seed % 3, num_replicas=replicas, rank=rank) for rank in range(replicas)
+    ]
     try:
         steps = len(samplers[0])
     except ValueError as error:
@@ -49,7 +55,11 @@ def test_random_budgets(seed):
             batches += sampler
         assert sorted(itertools.chain(*batches)) == list(range(count))
         for batch in batches:
-            used = {"max_nodes": sum(nodes[at] for at in batch), "max_edges": sum(edges[at] for at in batch), "max_graphs": len(batch)}
+            used = {
+                "max_nodes": sum(nodes[at] for at in batch),
+                "max_edges": sum(edges[at] for at in batch),
+                "max_graphs": len(batch),
+            }
             assert batch and all(used[name] <= limit for name, limit in limits.items())
 
 
@@ -100,7 +110,9 @@ def test_sizes_from_every_source(source):
     assert list(BudgetSampler(source(graphs), max_nodes=12)) == list(BudgetSampler(graphs, max_nodes=12))
 
 
-@pytest.mark.parametrize("options", [{}, {"max_nodes": 0}, {"max_edges": 2.5}, {"max_nodes": 9, "num_replicas": 2, "rank": 2}])
+@pytest.mark.parametrize(
+    "options", [{}, {"max_nodes": 0}, {"max_edges": 2.5}, {"max_nodes": 9, "num_replicas": 2, "rank": 2}]
+)
 def test_bad_arguments(options):
     with pytest.raises(ValueError):
         BudgetSampler(molecules(), **options)

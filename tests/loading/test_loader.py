@@ -10,7 +10,20 @@ from torch_geometric.data import Batch, Data, Dataset, TemporalData
 from torch_geometric.loader import DataLoader as PygLoader
 
 from tdgraph import DataLoader, Field, GraphBatch, collate
-from tests.graphs import KINDS, A, B, E, InMemory, L, assert_holds, assert_same, assert_same_value, molecule, molecules, sample
+from tests.graphs import (
+    KINDS,
+    A,
+    B,
+    E,
+    InMemory,
+    L,
+    assert_holds,
+    assert_same,
+    assert_same_value,
+    molecule,
+    molecules,
+    sample,
+)
 
 Named = collections.namedtuple("Named", "graph label")
 
@@ -65,7 +78,10 @@ def test_torch_options(source, options):
 
 def test_a_generator():
     dataset = InMemory(molecules())
-    runs = [epochs(kind, dataset, shuffle=True, generator=torch.Generator().manual_seed(5)) for kind in (DataLoader, PygLoader)]
+    runs = [
+        epochs(kind, dataset, shuffle=True, generator=torch.Generator().manual_seed(5))
+        for kind in (DataLoader, PygLoader)
+    ]
     assert_same_value(*runs)
 
 
@@ -205,7 +221,9 @@ def test_empty_data():
 
 @pytest.mark.parametrize("source", [InMemory, list])
 def test_declared_fields(source):
-    dataset = source([A(class_index=4, parent=torch.tensor([-1, 0])), B(class_index=4, parent=torch.tensor([-1, 0, 1]))])
+    dataset = source(
+        [A(class_index=4, parent=torch.tensor([-1, 0])), B(class_index=4, parent=torch.tensor([-1, 0, 1]))]
+    )
     fields = {"class_index": Field("graph"), "parent": Field("node", points_to="node")}
     (batch,) = DataLoader(dataset, 2, fields=fields)
     assert (batch.class_index.tolist(), batch.parent.tolist()) == ([4, 4], [-1, 0, -1, 2, 3])
@@ -271,7 +289,9 @@ def test_worker_init_fn_reaches_the_data_set():
 @pytest.mark.parametrize("source", [InMemory, list])
 @pytest.mark.parametrize("workers", [0, 1])
 def test_device(source, workers):
-    loader = DataLoader(source(molecules()), 4, device="meta", num_workers=workers, batch_transform=lambda b: (b, b.x.device))
+    loader = DataLoader(
+        source(molecules()), 4, device="meta", num_workers=workers, batch_transform=lambda b: (b, b.x.device)
+    )
     for batch, device in loader:
         assert device.type == batch.edge_index.device.type == batch.batch.device.type == batch.ptr.device.type == "meta"
 

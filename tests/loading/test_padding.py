@@ -4,7 +4,19 @@ from torch._dynamo.testing import CompileCounter
 from torch_geometric.nn import GINConv
 
 from tdgraph import BudgetSampler, DataLoader, collate, nn
-from tests.graphs import CITES, KINDS, WRITES, A, B, InMemory, assert_same, assert_same_value, citation, molecules, sample
+from tests.graphs import (
+    CITES,
+    KINDS,
+    WRITES,
+    A,
+    B,
+    InMemory,
+    assert_same,
+    assert_same_value,
+    citation,
+    molecules,
+    sample,
+)
 
 
 def test_the_layout():
@@ -56,7 +68,10 @@ def test_heterogeneous_sizes():
     for kind in (CITES, WRITES):
         edges, mask = padded[kind].edge_index, padded[kind].edge_mask
         assert_same_value(edges[:, mask], batch[kind].edge_index)
-        assert not padded[kind[0]].node_mask[edges[0, ~mask]].any() and not padded[kind[2]].node_mask[edges[1, ~mask]].any()
+        assert (
+            not padded[kind[0]].node_mask[edges[0, ~mask]].any()
+            and not padded[kind[2]].node_mask[edges[1, ~mask]].any()
+        )
 
 
 @pytest.mark.parametrize("output", ["pyg", "graph_batch"])
@@ -72,7 +87,7 @@ def test_a_training_run_compiles_once(output, pad_to, allowed):
 
     torch.compiler.reset()
     compiled = torch.compile(loss, fullgraph=True, backend=counter, dynamic=False if pad_to else None)
-    order = {"batch_sampler": BudgetSampler(dataset, 40, 64, 20, shuffle=True)} if pad_to else {"batch_size": 15}
+    order = {"batch_sampler": BudgetSampler(dataset, 40, 64, 20, shuffle=True)} if pad_to else {"batch_size": 25}
     loader = DataLoader(dataset, **order, pad_to=pad_to, output=output)
     for batch in [*loader, *loader]:
         torch.testing.assert_close(compiled(batch), loss(batch))

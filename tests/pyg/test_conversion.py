@@ -10,7 +10,24 @@ from torch_geometric.data import Batch, Data, HeteroData
 from torch_geometric.utils import add_self_loops, to_torch_coo_tensor, to_torch_csr_tensor
 
 from tdgraph import Field, GraphBatch, collate
-from tests.graphs import CITES, KINDS, WRITES, A, B, E, InMemory, L, assert_holds, assert_same, assert_same_value, citation, mixed, molecules, pair, sample
+from tests.graphs import (
+    CITES,
+    KINDS,
+    WRITES,
+    A,
+    B,
+    E,
+    InMemory,
+    L,
+    assert_holds,
+    assert_same,
+    assert_same_value,
+    citation,
+    mixed,
+    molecules,
+    pair,
+    sample,
+)
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -305,7 +322,11 @@ def test_the_pyg_side_of_a_heterogeneous_batch():
     assert batch.nodes["paper", "x"].offsets() is batch["paper"].ptr
     assert batch.edges[(*WRITES, "edge_weight")].values().tolist() == expected[WRITES].edge_weight.tolist()
     sums = torch.stack([data["paper"].x.sum(0) for data in graphs])
-    for pooled in (batch.pool("x")["paper"], batch.pool(batch.x_dict)["paper"], batch.pool(batch["paper"].x, level="paper")):
+    for pooled in (
+        batch.pool("x")["paper"],
+        batch.pool(batch.x_dict)["paper"],
+        batch.pool(batch["paper"].x, level="paper"),
+    ):
         torch.testing.assert_close(pooled, sums)
     with pytest.raises(ValueError, match="one of .*'paper'"):
         batch.pool(batch["paper"].x)
