@@ -1,9 +1,10 @@
 """`GraphBatch`: a thin face on `Packed`.
 
 core.py holds the state, and leaves.py and face.py its jagged view. fields.py is the PyG side, and
-tensorlike.py the operations of a tensor. graph_batch.py puts them together.
+tensorlike.py the operations of a tensor. graph_batch.py puts them together, and writer.py streams to disk.
 """
 
 from tdgraph.batch.graph_batch import GraphBatch, collate
+from tdgraph.batch.writer import DatasetWriter
 
-__all__ = ["GraphBatch", "collate"]
+__all__ = ["DatasetWriter", "GraphBatch", "collate"]

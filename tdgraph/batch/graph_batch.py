@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from multiprocessing.reduction import ForkingPickler
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,10 +17,14 @@ from tdgraph.batch.face import ENTRIES
 from tdgraph.batch.inherited import refusal, refuse_the_rest
 from tdgraph.batch.sources import read_any
 from tdgraph.batch.tensorlike import TensorLike
+from tdgraph.disk import read as disk_read
+from tdgraph.disk import sharing
+from tdgraph.disk import write as disk_write
 from tdgraph.internals.tensordict import KeepsOverrides
 from tdgraph.ops.segments import Segments
 from tdgraph.packed.field import Field, Fields
 from tdgraph.packed.indices import check_indices, flatten
+from tdgraph.packed.memory import compact
 from tdgraph.packed.model import GRAPH, Key, Packed, SetKey, field_name, set_name, steps
 from tdgraph.packed.pad import Padding, Size, pad
 from tdgraph.packed.roles import named_set
@@ -82,6 +89,30 @@ class GraphBatch(TensorLike, TensorClass, metaclass=KeepsOverrides, entries=ENTR
         batch.set_fields(values, fields)
         batch.__dict__["_unseen"] = frozenset()
         return batch
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str], data_class: type | None = None) -> GraphBatch:
+        """Map a saved data set, which may be larger than memory. Edits to the result never reach the files.
+
+        Args:
+            data_class: the subclass of `Data` or `HeteroData` that the graphs had. No file can make it be imported.
+        """
+        return cls._of(*disk_read.load(Path(path).absolute(), data_class))
+
+    load_memmap = load
+
+    def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
+        """Write the graphs to the directory `path`, whole or not at all. `overwrite` may replace a data set there."""
+        disk_write.save(self._current(), self._single, Path(path).absolute(), overwrite)
+
+    def memmap(self, prefix: str | os.PathLike[str], *, existsok: bool = False) -> GraphBatch:
+        """`save` with `overwrite=existsok`, then `load`."""
+        self.save(prefix, overwrite=existsok)
+        return self.load(prefix, self._current().schema.data_class)
+
+    def is_memmap(self) -> bool:
+        """Whether this is a whole data set as it was loaded, with the values of its files."""
+        return self._packed is not None and sharing.is_mapped(self._current())
 
     @property
     def nodes(self) -> Any:
@@ -220,8 +251,10 @@ class GraphBatch(TensorLike, TensorClass, metaclass=KeepsOverrides, entries=ENTR
     def _is_reserved(self, name: str) -> bool:
         return name not in _REFUSED and TensorLike._is_reserved(self, name)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _unpickle, (self._current(), self._single)
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        # torch.save takes protocol 2, and its file must not depend on another.
+        by_path = protocol > 2 and self.is_memmap()
+        return _unpickle, ((sharing.by_path if by_path else compact)(self._current()), self._single)
 
     def __eq__(self, other: object) -> bool:
         if isinstance(other, GraphBatch) and other is not self:
@@ -258,6 +291,10 @@ _REFUSED = refuse_the_rest(GraphBatch, GraphBatch._own_names)
 def _unpickle(packed: Packed, single: bool) -> GraphBatch:
     """Saved files name this function, and the classes within `packed`."""
     return GraphBatch._of(packed, single)
+
+
+# Another process gets a path for slices and for unedited fields too: see sharing.py.
+ForkingPickler.register(GraphBatch, lambda batch: (_unpickle, (batch._current(), batch._single)))
 
 
 def _summary(column: Any) -> str:

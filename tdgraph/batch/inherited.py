@@ -16,7 +16,7 @@ SAFE = frozenset(
     {"get", "get_at", "get_item_shape", "get_non_tensor", "set", "del_", "keys", "values", "items", "sorted_keys"}
     | {"non_tensor_items", "entry_class", "depth", "is_empty", "empty", "to_tensordict", "to_dict", "update"}
     | {"shape", "size", "ndim", "dim", "ndimension", "batch_dims", "numel", "bytes", "dtype", "requires_grad"}
-    | {"is_cpu", "is_cuda", "is_meta", "is_shared", "is_memmap", "is_contiguous", "is_non_tensor"}
+    | {"is_cpu", "is_cuda", "is_meta", "is_shared", "is_contiguous", "is_non_tensor"}
     | {"lock_", "unlock_", "clear_device_", "fields", "from_dict", "from_tensordict"}
 )
 OPERATORS = (

@@ -19,7 +19,7 @@ def read_any(given: Any, fields: Fields | None) -> tuple[Packed, bool]:
         return source.read(given, fields), True
     if source.is_packed(given):
         return source.read(given, fields), False
-    samples = source.samples(given)
+    samples = list(source.samples(given))
     if not any(issubclass(kind, (Core, source.Batch)) for kind in set(map(type, samples))):
         return source.read(samples, fields), False
     return cat([read_any(sample, fields)[0] for sample in samples]), False

@@ -18,7 +18,7 @@ from tdgraph.batch.leaves import path_of, to_leaf
 from tdgraph.batch.sources import read_any
 from tdgraph.internals.torch import parse_to
 from tdgraph.packed import memory
-from tdgraph.packed.field import as_field
+from tdgraph.packed.field import declarations
 from tdgraph.packed.join import cat
 from tdgraph.packed.model import Packed, field_name
 from tdgraph.packed.roles import same
@@ -101,9 +101,8 @@ class TensorLike(FieldAccess):
             self.set_field(index, value)
             return
         packed = self._graphs("assigning graphs")
-        places, roles = positions(_parse(index, len(packed))), packed.schema.roles
-        declared = {key: as_field(key, role) for key, role in roles.items() if role.declared}
-        new = read_any(value, None if isinstance(value, TensorLike) else declared)[0]
+        places = positions(_parse(index, len(packed)))
+        new = read_any(value, None if isinstance(value, TensorLike) else declarations(packed.schema))[0]
         if len(new) not in (1, len(places)):
             raise ValueError(f"The index names {len(places)} graphs, but {len(new)} were given")
         if len(places):

@@ -33,7 +33,7 @@ class KeepsOverrides(type(TensorClass)):  # type: ignore[misc]
 
 
 class Hooks:
-    """The private side of a TensorClass, in terms of three methods of its subclass, and its `unbind` and `clone`."""
+    """The private side of a TensorClass, in terms of three methods of its subclass, and some public ones."""
 
     def _root(self) -> Any:
         """The TensorDict of all entries."""
@@ -75,6 +75,15 @@ class Hooks:
 
     def _clone(self: Any, recurse: bool = True) -> Any:
         return self.clone(recurse)
+
+    def _memmap_(self: Any, *, prefix: Any, inplace: bool, like: bool, existsok: bool, **_: Any) -> Any:
+        if prefix is None or like:
+            raise NotImplementedError("Graphs are mapped by memmap(path) only: it needs a path, and their values")
+        return self.memmap(prefix, existsok=existsok)
+
+    @classmethod
+    def _load_memmap(cls: Any, prefix: Any, metadata: Any, device: Any = None, **_: Any) -> Any:
+        return cls.load(prefix).to(device)
 
     def _has_names(self) -> bool:
         return False

@@ -140,5 +140,24 @@ def _copy(tensors: Any, columns: Any, outs: Any, where: Any, ptrs: Any) -> int:
     return strays
 
 
+@kernel
+def join_runs(text: Any, offsets: Any, index: Any, marks: bytes) -> Any:
+    """The runs `index` of `text`, between `marks[0]` and `marks[2]`, with `marks[1]` from one to the next."""
+    size = 1 + max(len(index), 1)
+    for at in index:
+        if not (0 <= at < len(offsets) - 1 and 0 <= offsets[at] <= offsets[at + 1] <= len(text)):
+            raise IndexError("offsets lie outside the values")
+        prefetch(text.ctypes.data + offsets[at])
+        size += offsets[at + 1] - offsets[at]
+    joined, end = np.empty(size, np.uint8), 1
+    for at in index:
+        length = offsets[at + 1] - offsets[at]
+        copy_bytes(joined.ctypes.data + end, text.ctypes.data + offsets[at], length)
+        joined[end + length] = marks[1]
+        end += length + 1
+    joined[0], joined[-1] = marks[0], marks[2]
+    return joined
+
+
 def copy(tensors: Any, columns: Any, outs: Any, where: Any, ptrs: Any, device: Any) -> tuple[None, int]:
     return None, _copy(tensors, columns, outs, where, ptrs)

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from tdgraph.packed.model import GRAPH, Key, Role, SetKey, Store, field_name, own_set, steps
+from tdgraph.packed.model import GRAPH, Key, Role, Schema, SetKey, Store, field_name, own_set, steps
 
 
 @dataclass(frozen=True)
@@ -38,6 +38,10 @@ class Field:
 Fields = Mapping[Any, Field]
 
 
+class IfPresent(dict[Any, Field]):
+    """Declarations for a few graphs of many, which may lack a type and so its fields."""
+
+
 def _spellings(key: Key) -> list[Any]:
     """The ways to name a field, from the most exact to a bare name that stands for every type."""
     whole, top = steps(key), steps(key[:2])
@@ -63,7 +67,7 @@ def check_declarations(fields: Fields | None, keys: Iterable[Key]) -> None:
     keys = list(keys)
     known = {name for key in keys for name in _spellings(key)}
     unknown = [name for name in fields if name not in known]
-    if unknown:
+    if unknown and not isinstance(fields, IfPresent):
         names = ", ".join(dict.fromkeys(field_name(key[:2]) for key in keys))
         raise ValueError(f"fields= names {', '.join(map(repr, unknown))}, but the graphs' fields are {names}")
 
@@ -102,3 +106,8 @@ def as_field(key: Key, role: Role) -> Field:
     targets = tuple(map(name, role.points_to))
     level = role.set[0] if role.set[1] == key[0] else name(role.set)
     return Field(level, targets[0] if len(targets) == 1 else targets or None, role.dim)
+
+
+def declarations(schema: Schema) -> IfPresent:
+    """What was declared for `schema`, for graphs that are to join it."""
+    return IfPresent({key: as_field(key, role) for key, role in schema.roles.items() if role.declared})

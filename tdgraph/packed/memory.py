@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tdgraph.internals.torch import is_raw
 from tdgraph.ops.segments import Segments, host_offsets
 from tdgraph.packed.model import Packed, Role, objects
 
@@ -52,6 +53,17 @@ def clone(packed: Packed) -> Packed:
     """A copy that shares no tensor with `packed`."""
     segments = {key: Segments(host_offsets(old), packed.device) for key, old in packed.segments.items()}
     return map_tensors(packed, lambda tensor, _: tensor.clone()).updated(segments=segments)
+
+
+def compact(packed: Packed) -> Packed:
+    """`packed` with a copy of each small view of a large tensor, whose whole storage pickle would take."""
+
+    def own(tensor: Tensor, _: Role) -> Tensor:
+        if not is_raw(tensor) or tensor.is_shared() or tensor.untyped_storage().nbytes() <= 2 * tensor.nbytes:
+            return tensor
+        return tensor.detach().clone().requires_grad_(tensor.requires_grad)
+
+    return map_tensors(packed, own)
 
 
 def block_layout(sizes: Sequence[int]) -> tuple[list[int], int]:

@@ -91,7 +91,7 @@ class Padding:
                 real = np.zeros(packed.segments[role.set].total, bool)
                 real[: packed.offsets(role.set)[count]] = True
                 column = upload(real, device)
-            elif isinstance(column, np.ndarray):
+            elif role.form == "object":
                 column = np.concatenate([column, objects([None] * (len(packed) - count))])
             elif column is not None and role.points_to:
                 _spread(column, role, packed, count, flat)

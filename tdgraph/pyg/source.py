@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -64,15 +64,15 @@ def is_packed(source: Any) -> bool:
     return isinstance(source, BaseData) or not why_not_packed(source)
 
 
-def samples(source: Any) -> list[Any]:
+def samples(source: Any) -> Iterator[Any]:
     """The items of a data set or of an iterable."""
     if isinstance(source, Dataset) and not isinstance(source, IterableDataset):
-        return [source[at] for at in range(len(source))]  # type: ignore[arg-type]
+        return (source[at] for at in range(len(source)))  # type: ignore[arg-type]
     if isinstance(source, (str, Tensor)) or not isinstance(source, Iterable):
         raise TypeError(
             f"Expected Data, HeteroData, a Batch, a data set or a sequence of graphs, not {type(source).__name__}"
         )
-    return list(source)
+    return iter(source)
 
 
 def read(source: Any, fields: Fields | None = None) -> Packed:

@@ -1,0 +1,142 @@
+"""`DatasetWriter`: cut any source of graphs into pieces of bounded size, and save them."""
+
+from __future__ import annotations
+
+import itertools
+import os
+from collections.abc import Iterator, Sized
+from pathlib import Path
+from typing import Any
+
+from torch.utils.data import Dataset, IterableDataset
+from torch_geometric.data import Batch
+from tqdm.auto import tqdm
+
+from tdgraph.batch.core import Core
+from tdgraph.batch.sources import read_any
+from tdgraph.disk.write import Transaction
+from tdgraph.packed.field import Fields, IfPresent, check_declarations, declarations
+from tdgraph.packed.indices import check_indices
+from tdgraph.packed.model import Key, Packed
+from tdgraph.packed.select import narrow
+from tdgraph.pyg import source as pyg_source
+from tdgraph.pyg.read_graphs import as_graph, read_graphs
+
+PIECE_BYTES, PIECE_GRAPHS = 1 << 25, 1024  # what separate graphs are packed up to before they are written
+RUN = 1 << 16  # graphs that are already packed are written in runs of this many
+
+
+class DatasetWriter:
+    """Saves any number of graphs in bounded memory, for `GraphBatch.load`.
+
+    The directory changes when the `with` block ends, or at `close()`. After an exception, or if the process
+    is killed, it holds what it held before.
+
+    Args:
+        path: a directory that is new or empty, unless `append` or `overwrite` is given.
+        append: add to the data set at `path`, if there is one. Its declared roles hold for the new graphs.
+        overwrite: replace the data set at `path`, if there is one.
+        fields: declared roles, by field name.
+        progress: show a progress bar for a data set, and for any other source that takes over a second.
+    """
+
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        append: bool = False,
+        overwrite: bool = False,
+        fields: Fields | None = None,
+        progress: bool = True,
+    ) -> None:
+        self._fields, self._progress = fields or {}, progress
+        self._warned: set[Key] = set()
+        self._transaction = Transaction(Path(path).absolute(), append, overwrite)
+        self._open = True
+
+    def __len__(self) -> int:
+        """The number of graphs so far, with those that it appends to."""
+        written = self._transaction.written
+        return 0 if written is None else len(written.manifest)
+
+    def add(self, source: Any) -> None:
+        """Write anything that `GraphBatch.from_pyg` takes. If it raises, none of `source` has been added.
+
+        Many graphs in one call, as a data set, a list or a generator, are much faster than a call for each.
+        """
+        if not self._open:
+            raise RuntimeError("This DatasetWriter is closed")
+        before, is_dataset = self._transaction.written, isinstance(source, Dataset)
+        countable = isinstance(source, (Core, Dataset, list, tuple)) and isinstance(source, Sized)
+        hidden = not self._progress or pyg_source.is_one_graph(source)
+        total = len(source) if countable and not isinstance(source, IterableDataset) else None
+        try:
+            with tqdm(total=total, unit=" graphs", delay=0 if is_dataset else 1, disable=hidden) as bar:
+                for piece in self._pieces(source):
+                    if not piece.schema.heterogeneous and len(piece):
+                        check_declarations(self._fields, piece.schema.roles)
+                    self._transaction.add(piece)
+                    bar.update(len(piece))
+        except BaseException:
+            self._transaction.written = before
+            raise
+
+    def _declared(self) -> Fields:
+        written = self._transaction.written
+        return IfPresent({**self._fields, **({} if written is None else declarations(written.manifest.schema))})
+
+    def _pieces(self, source: Any) -> Iterator[Packed]:
+        if _is_packed(source):
+            packed = read_any(source, self._declared())[0]
+            for start in range(0, max(len(packed), 1), RUN):
+                yield packed if len(packed) <= RUN else narrow(packed, start, min(start + RUN, len(packed)))
+            return
+        samples = [source] if pyg_source.is_one_graph(source) else pyg_source.samples(source)
+        for packed_already, run in itertools.groupby(samples, lambda sample: isinstance(sample, (Core, Batch))):
+            if packed_already:
+                yield from itertools.chain.from_iterable(map(self._pieces, run))
+            else:
+                yield from self._pack(run)
+
+    def _pack(self, samples: Iterator[Any]) -> Iterator[Packed]:
+        wanted = 1  # it grows, so that a few huge graphs are not all read at once
+        while graphs := [as_graph(each, len(self) + at) for at, each in enumerate(itertools.islice(samples, wanted))]:
+            numbers = range(len(self), len(self) + len(graphs))
+            piece = read_graphs(graphs, self._declared(), (), numbers)
+            check_indices(piece, None, self._warned, numbers)
+            size = sum(tensor.nbytes for tensor in piece.tensors().values())
+            wanted = max(min(4 * wanted, PIECE_GRAPHS, PIECE_BYTES * len(graphs) // (size + 1)), 1)
+            yield piece
+
+    def close(self) -> None:
+        """Make the graphs part of the data set. A `with` block does this as it ends."""
+        if not self._open:
+            return
+        try:
+            if self._transaction.written is None:
+                self._transaction.add(read_graphs([]))
+            elif len(self):
+                check_declarations(self._fields, self._transaction.written.manifest.schema.roles)
+        except BaseException:
+            self._abort()
+            raise
+        self._open = False
+        self._transaction.commit()
+
+    def _abort(self) -> None:
+        if self._open:
+            self._open = False
+            self._transaction.abort()
+
+    def __enter__(self) -> DatasetWriter:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: Any) -> None:
+        if kind is None:
+            self.close()
+        else:
+            self._abort()
+
+
+def _is_packed(source: Any) -> bool:
+    return isinstance(source, Core) or (pyg_source.is_packed(source) and not pyg_source.is_one_graph(source))

@@ -1,0 +1,143 @@
+"""Add graphs to the files of a data set, with the result that `cat` of all of them would have.
+
+The new graphs may lack a type, bring one, or refute a guessed role. Reconciling them with all earlier graphs each
+time would take quadratic time. So a few *witnesses* stand for those: enough graphs that any two sets which differ
+in size somewhere differ on one of them. Only their sizes are kept.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tdgraph.disk import files
+from tdgraph.disk.files import Array
+from tdgraph.disk.manifest import Manifest
+from tdgraph.disk.values import to_lines
+from tdgraph.ops.segments import Segments, offsets_of
+from tdgraph.packed.join import reconcile
+from tdgraph.packed.model import NOTES, Key, Packed, SetKey, field_name, objects
+
+BLOCK = 1 << 16  # the most graphs whose sizes or Python values are written at once
+
+Sizes = dict[SetKey, np.ndarray]
+
+
+class Written(NamedTuple):
+    """What the files hold so far. It is never changed, so keeping an earlier one undoes an append."""
+
+    manifest: Manifest
+    witnesses: Sizes
+
+
+def witnesses(*groups: Sizes) -> Sizes:
+    """Of these groups of graphs, a few that tell every set from the others that differ, and from an empty one."""
+    sizes = {key: np.concatenate([group[key] for group in groups]) for key in groups[0]}
+    rows = list(sizes.values())
+    chosen, undivided = {0}, [[*rows, np.zeros_like(rows[0])]] if len(rows[0]) else []
+    while undivided:
+        lead, *others = undivided.pop()
+        graph = next((int(differs.argmax()) for row in others if (differs := row != lead).any()), None)
+        if graph is not None:
+            chosen.add(graph)
+            by_size: dict[int, list[np.ndarray]] = {}
+            for row in (lead, *others):
+                by_size.setdefault(row.item(graph), []).append(row)
+            undivided += by_size.values()
+    return {key: row[sorted(chosen)] if len(row) else row for key, row in sizes.items()}
+
+
+def sizes_of(packed: Packed) -> Sizes:
+    return {key: packed.lengths(key) for key in packed.segments}
+
+
+def append(folder: Path, written: Written | None, part: Packed) -> Written:
+    """Write `part` after the graphs of `written`."""
+    if written is not None and not len(part):
+        return written
+    if written is None or not len(written.manifest):
+        sets = {key: files.create_offsets(folder) for key in part.segments}
+        saved = Manifest(part.schema, part.schema.data_class.__name__, False, sets, {}, {})
+        earlier = {key: np.zeros(0, np.int64) for key in part.segments}
+    else:
+        saved = written.manifest
+        stand_in, part = reconcile([_stand_in(written, part), part], [0, len(saved)])
+        earlier = sizes_of(stand_in)
+        sets = _renamed_sets(folder, written, earlier)
+    count, sizes, values, lines = len(saved), sizes_of(part), {}, {}
+    for key, column in part.columns.items():
+        if isinstance(column, Tensor):
+            values[key] = _append_rows(folder, saved.values.get(key), key, column, part, count)
+        else:
+            text = (saved.values[key], saved.lines[key]) if key in saved.lines else _no_values(folder, key, count)
+            values[key], lines[key] = _append_lines(folder, *text, key, column)
+    sets = {key: files.extend_offsets(folder, array, sizes[key]) for key, array in sets.items()}
+    manifest = Manifest(part.schema, saved.class_name, False, sets, values, lines)
+    return Written(manifest, witnesses(earlier, sizes))
+
+
+def _stand_in(written: Written, part: Packed) -> Packed:
+    """The witnesses, as far as `reconcile` looks at them: their columns have the right type, and no rows."""
+    saved, device = written.manifest, part.device
+    columns: dict[Key, Any] = {}
+    for key, array in saved.values.items():
+        rows = torch.empty((0, *array.shape[1:]), dtype=array.dtype)
+        columns[key] = objects([]) if key in saved.lines else rows.movedim(0, saved.schema.roles[key].dim)
+    segments = {key: Segments(offsets_of(sizes), device) for key, sizes in written.witnesses.items()}
+    return Packed(dataclasses.replace(saved.schema, data_class=part.schema.data_class), segments, columns)
+
+
+def _renamed_sets(folder: Path, written: Written, now: Sizes) -> dict[SetKey, Array]:
+    """The offsets of the earlier graphs. Each reconciled set has the sizes of a former one, or is empty in them."""
+    saved, sets = written.manifest, {}
+    for key, sizes in now.items():
+        equal = [old for old, before in written.witnesses.items() if np.array_equal(before, sizes)]
+        if key in equal:
+            sets[key] = saved.sets[key]
+            continue
+        assert equal or not sizes.any()
+        offsets = files.read(folder, saved.sets[equal[0]]).numpy() if equal else np.broadcast_to(0, len(saved) + 1)
+        sets[key] = files.create_offsets(folder)
+        for start in range(0, len(saved), BLOCK):
+            sets[key] = files.extend_offsets(folder, sets[key], np.diff(offsets[start : start + BLOCK + 1]))
+    return sets
+
+
+def _append_rows(folder: Path, array: Array | None, key: Key, column: Tensor, part: Packed, count: int) -> Array:
+    role = part.schema.roles[key]
+    if array is not None and role.dim < len(array.shape) and not part.segments[role.set].total:
+        return array  # a value with no rows often has a careless shape and type
+    if column.layout is not torch.strided or column.is_quantized or column.is_meta:
+        raise TypeError(f"{field_name(key)} is a sparse, quantized or meta tensor, which cannot be saved")
+    rows = column.movedim(role.dim, 0)
+    if array is None or not array.shape[0]:
+        array = files.create(folder, rows.dtype, tuple(rows.shape[1:]))
+    if array.shape[1:] != rows.shape[1:]:
+        graph = count + int(part.lengths(role.set).nonzero()[0][0])
+        raise ValueError(
+            f"{field_name(key)} of graph {graph} has rows of the shape {list(rows.shape[1:])}; "
+            f"earlier graphs have {list(array.shape[1:])}"
+        )
+    if rows.dtype != array.dtype and (wider := torch.promote_types(array.dtype, rows.dtype)) != array.dtype:
+        array = files.extend(folder, files.create(folder, wider, array.shape[1:]), files.read(folder, array))
+    return files.extend(folder, array, rows)
+
+
+def _no_values(folder: Path, key: Key, count: int) -> tuple[Array, Array]:
+    """A new column, in which `count` graphs have None."""
+    text, offsets = files.create(folder, torch.uint8), files.create_offsets(folder)
+    return _append_lines(folder, text, offsets, key, np.broadcast_to(objects([None]), count))
+
+
+def _append_lines(folder: Path, text: Array, offsets: Array, key: Key, values: Sequence[Any] | Any) -> Any:
+    name = field_name(key[:-1] if key[-1] is NOTES else key)
+    for start in range(0, len(values), BLOCK):
+        raw, lengths = to_lines(values[start : start + BLOCK], name, offsets.shape[0] - 1)
+        text, offsets = files.extend(folder, text, raw), files.extend_offsets(folder, offsets, lengths)
+    return text, offsets

@@ -1,0 +1,127 @@
+"""One array in one file of raw bytes. A file only ever grows, so an earlier `Array` of it stays valid."""
+
+from __future__ import annotations
+
+import math
+import mmap
+import os
+import re
+import secrets
+import sys
+import weakref
+import zlib
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tdgraph.internals.torch import ordinary_tensors
+
+NAME = re.compile(r"tdgraph-[0-9a-f]{16}")
+SUFFIX = ".memmap"
+BLOCK = 1 << 24  # the most bytes that are converted at once
+# Linux refuses a private mapping that is larger than memory, unless told that little of it will be written.
+NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000)
+
+
+class Array(NamedTuple):
+    """What a file holds, in row-major order. Offsets also have their last value, and the CRC-32 of their bytes."""
+
+    name: str
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    total: int | None = None
+    checksum: int | None = None
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def path(self, folder: Path) -> Path:
+        return folder / (self.name + SUFFIX)
+
+
+class Mapping(mmap.mmap):
+    """A file's first bytes, copy-on-write: a write to them stays in this process."""
+
+    path: Path
+    address: int
+
+
+_mappings: weakref.WeakSet[Mapping] = weakref.WeakSet()
+
+
+def map_bytes(path: Path, size: int) -> Tensor:
+    """uint8 [size], backed by the file."""
+    with open(path, "rb") as file, ordinary_tensors():
+        if (found := os.fstat(file.fileno()).st_size) < size:
+            raise ValueError(f"{path} is cut short: it has {found} bytes, and should have {size}")
+        if not size:
+            return torch.empty(0, dtype=torch.uint8, device="cpu")
+        if sys.platform == "linux":
+            mapping = Mapping(file.fileno(), size, flags=mmap.MAP_PRIVATE | NO_RESERVE)
+        else:
+            mapping = Mapping(file.fileno(), size, access=mmap.ACCESS_COPY)
+        tensor = torch.frombuffer(mapping, dtype=torch.uint8)
+    mapping.path, mapping.address = path, tensor.data_ptr()
+    _mappings.add(mapping)
+    return tensor
+
+
+def mapping_at(address: int) -> Mapping | None:
+    """The mapped file that this address lies in, if any."""
+    return next((each for each in _mappings if 0 <= address - each.address < len(each)), None)
+
+
+def read(folder: Path, array: Array) -> Tensor:
+    """Map an array. Nothing is read until it is used."""
+    raw = map_bytes(array.path(folder), array.nbytes)
+    with ordinary_tensors():
+        return (
+            raw.view(array.dtype).view(array.shape) if array.nbytes else raw.new_empty(array.shape, dtype=array.dtype)
+        )
+
+
+def read_offsets(folder: Path, array: Array) -> np.ndarray:
+    """Map offsets, and check all of them."""
+    offsets, path = read(folder, array).numpy(), array.path(folder)
+    falls = offsets[1:] < offsets[:-1]
+    if falls.any():
+        raise ValueError(f"{path} is damaged: its offsets decrease at graph {falls.argmax()}")
+    if (offsets[0], offsets[-1]) != (0, array.total):
+        raise ValueError(f"{path} is damaged: its offsets span {offsets[0]}:{offsets[-1]}, the values 0:{array.total}")
+    if zlib.crc32(offsets.data) != array.checksum:
+        raise ValueError(f"{path} is damaged: its offsets do not have the checksum that was saved")
+    return offsets
+
+
+def create(folder: Path, dtype: torch.dtype, row_shape: tuple[int, ...] = ()) -> Array:
+    """A new file with no rows, under a name that no other has had."""
+    array = Array(f"tdgraph-{secrets.token_hex(8)}", dtype, (0, *row_shape))
+    array.path(folder).touch(exist_ok=False)
+    return array
+
+
+def create_offsets(folder: Path) -> Array:
+    return extend_offsets(folder, create(folder, torch.int64)._replace(total=0, checksum=0), np.zeros(1, np.int64))
+
+
+def extend(folder: Path, array: Array, rows: Tensor) -> Array:
+    """Write `rows` after those of `array`, over whatever an unfinished writer left there."""
+    if rows.numel():
+        step = max(BLOCK // (rows.nbytes // len(rows)), 1)
+        with open(array.path(folder), "r+b") as file:
+            file.seek(array.nbytes)
+            for start in range(0, len(rows), step):
+                block = rows[start : start + step].detach().to("cpu", array.dtype).resolve_conj().resolve_neg()
+                file.write(block.contiguous().as_strided((block.numel(),), (1,)).view(torch.uint8).numpy().data)
+    return array._replace(shape=(array.shape[0] + len(rows), *array.shape[1:]))
+
+
+def extend_offsets(folder: Path, array: Array, lengths: np.ndarray) -> Array:
+    assert array.total is not None and array.checksum is not None
+    ends = np.cumsum(lengths, dtype=np.int64) + array.total
+    longer = extend(folder, array, torch.from_numpy(ends))
+    return longer._replace(total=array.total + int(lengths.sum()), checksum=zlib.crc32(ends.data, array.checksum))

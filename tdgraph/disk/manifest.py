@@ -1,0 +1,145 @@
+"""meta.json: which files make up a data set, and the roles of its fields. Replacing it is what commits a write."""
+
+from __future__ import annotations
+
+import json
+import operator
+import os
+import zlib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch_geometric.data import Data, HeteroData
+
+from tdgraph.disk import files
+from tdgraph.disk.files import Array
+from tdgraph.disk.values import DTYPES, decode, encode
+from tdgraph.packed.model import GRAPH, TENSOR_FORMS, Key, Role, Schema, SetKey, field_name
+
+FORMAT = 1
+NAME, DRAFT = "meta.json", "tdgraph-meta.tmp"
+# By this, tensordict hands the directory to GraphBatch, also where it lies within a saved TensorDict.
+CLASS = "<class 'tdgraph.batch.graph_batch.GraphBatch'>"
+_SET_LISTS = ("points_to", "rivals")
+
+
+@dataclass(frozen=True)
+class Manifest:
+    """The files of a `Packed`.
+
+    Attributes:
+        class_name: that of the graphs, for messages. It is never imported.
+        sets: the offsets of each set.
+        values: a tensor with its rows first, or the text of a column of Python values.
+        lines: the offsets into such a text.
+    """
+
+    schema: Schema
+    class_name: str
+    single: bool
+    sets: dict[SetKey, Array]
+    values: dict[Key, Array]
+    lines: dict[Key, Array]
+
+    def __len__(self) -> int:
+        return self.sets[GRAPH].shape[0] - 1
+
+    def arrays(self) -> list[Array]:
+        return [*self.sets.values(), *self.values.values(), *self.lines.values()]
+
+
+def write(folder: Path, manifest: Manifest) -> None:
+    """Replace the manifest in one step."""
+    schema, places = manifest.schema, {key: at for at, key in enumerate(manifest.sets)}
+
+    def field(key: Key, role: Role) -> dict[str, Any]:
+        arrays = {"values": manifest.values.get(key), "lines": manifest.lines.get(key)}
+        sets = {name: [places[each] for each in getattr(role, name) if each in places] for name in _SET_LISTS}
+        named = {name: array.name for name, array in arrays.items() if array}
+        return {"key": encode(list(key)), **role._asdict(), "set": places[role.set], **sets, **named}
+
+    own = {
+        "format": FORMAT,
+        "class": manifest.class_name,
+        "heterogeneous": schema.heterogeneous,
+        "types": encode(list(schema.stores)),
+        "sets": [{"key": encode(list(key)), "offsets": array.name} for key, array in manifest.sets.items()],
+        "fields": [field(key, role) for key, role in schema.roles.items()],
+    }
+    shape = [] if manifest.single else [len(manifest)]
+    meta: dict[str, Any] = {"tdgraph": own, "shape": shape, "device": "cpu", "_type": CLASS}
+    for array in manifest.arrays():
+        checks = {} if array.total is None else {"total": array.total, "crc32": array.checksum}
+        meta[array.name] = {"device": "cpu", "shape": array.shape, "dtype": str(array.dtype), **checks}
+    meta["crc32"] = _checksum(meta)
+    with open(folder / DRAFT, "w", encoding="ascii") as file:
+        json.dump(meta, file, indent=1)
+        file.flush()
+        os.fsync(file.fileno())
+    os.replace(folder / DRAFT, folder / NAME)
+
+
+def _checksum(meta: dict[str, Any]) -> int:
+    return zlib.crc32(json.dumps({**meta, "crc32": 0}, sort_keys=True).encode())
+
+
+def read(folder: Path) -> Manifest:
+    """The manifest, checked against itself. The files are not looked at."""
+    path = folder / NAME
+    if not path.is_file():
+        raise FileNotFoundError(f"{path} is missing, so no data set was saved there, or its writer did not finish")
+    try:
+        meta = json.loads(path.read_bytes())
+        version = operator.index(meta["tdgraph"]["format"])
+        manifest = _parse(meta) if version <= FORMAT else None
+        fault = "" if manifest is None else _disagreement(manifest)
+    except (ValueError, LookupError, TypeError, AttributeError) as error:
+        raise ValueError(f"{path} is damaged, or is no manifest of tdgraph: {error!r}") from error
+    if manifest is None:
+        raise ValueError(f"{path} has format version {version}, and this tdgraph reads up to {FORMAT}. Upgrade it.")
+    if fault or meta.get("crc32") != _checksum(meta):
+        raise ValueError(f"{path} is damaged: {fault or 'it does not have the checksum that was saved'}")
+    return manifest
+
+
+def _parse(meta: dict[str, Any]) -> Manifest:
+    def array(name: str) -> Array:
+        entry = meta[name]
+        shape = tuple(map(operator.index, entry["shape"]))
+        if not files.NAME.fullmatch(name) or min(shape) < 0:
+            raise ValueError(name)
+        return Array(name, DTYPES[entry["dtype"]], shape, entry.get("total"), entry.get("crc32"))
+
+    own = meta["tdgraph"]
+    sets = {tuple(decode(entry["key"])): array(entry["offsets"]) for entry in own["sets"]}
+    keys: list[Any] = list(sets)
+    roles, values, lines = {}, {}, {}
+    for entry in own["fields"]:
+        key, role = tuple(decode(entry["key"])), Role(*(entry[name] for name in Role._fields))
+        lists = {name: tuple(keys[at] for at in entry[name]) for name in _SET_LISTS}
+        roles[key] = role._replace(set=keys[entry["set"]], shift_shape=tuple(role.shift_shape), **lists)  # type: ignore
+        if role.form != "count":
+            values[key] = array(entry["values"])
+        if role.form not in (*TENSOR_FORMS, "count"):
+            lines[key] = array(entry["lines"])
+    heterogeneous = bool(own["heterogeneous"])
+    schema = Schema(HeteroData if heterogeneous else Data, tuple(decode(own["types"])), roles, heterogeneous)
+    return Manifest(schema, str(own["class"]), meta["shape"] == [], sets, values, lines)
+
+
+def _disagreement(manifest: Manifest) -> str:
+    """What the kernels rely on is checked even with the right checksum, since another program may have written it."""
+    count = len(manifest)
+    for array in (*manifest.sets.values(), *manifest.lines.values()):
+        if count < 0 or (array.dtype, array.shape) != (torch.int64, (count + 1,)):
+            return f"{array.name}{files.SUFFIX} is not listed as the offsets of {count} graphs"
+    for key, array in manifest.values.items():
+        offsets = manifest.lines.get(key, manifest.sets[manifest.schema.roles[key].set])
+        if array.shape[0] != offsets.total or (key in manifest.lines and array.nbytes != offsets.total):
+            return (
+                f"{field_name(key)} has {array.shape[0]} rows in {array.name}{files.SUFFIX}, but its offsets in "
+                f"{offsets.name}{files.SUFFIX} end at {offsets.total}"
+            )
+    return ""

@@ -1,0 +1,51 @@
+"""Map a saved data set. Only its offsets are read."""
+
+from __future__ import annotations
+
+import dataclasses
+import warnings
+from pathlib import Path
+from typing import Any
+
+from torch_geometric.data import Batch
+
+from tdgraph.disk import files, manifest
+from tdgraph.disk.manifest import Manifest
+from tdgraph.disk.values import Lines
+from tdgraph.internals.torch import ordinary_tensors
+from tdgraph.ops.segments import Segments
+from tdgraph.packed.model import Packed
+
+
+def load(folder: Path, data_class: type | None) -> tuple[Packed, bool]:
+    """The graphs, and whether they were saved as a single one."""
+    saved = manifest.read(folder)
+    base = saved.schema.data_class
+    if data_class is None and saved.class_name != base.__name__:
+        warnings.warn(
+            f"{folder} was saved from graphs of the class {saved.class_name}, and gives {base.__name__}, which PyG "
+            f"may collate and split differently. Pass data_class={saved.class_name}, or data_class={base.__name__}.",
+            stacklevel=3,
+        )
+    data_class = data_class or base
+    if not isinstance(data_class, type) or not issubclass(data_class, base) or issubclass(data_class, Batch):
+        raise TypeError(f"data_class must be {base.__name__} or a subclass of it, not {data_class!r}")
+    packed = map_all(folder, saved)
+    return dataclasses.replace(packed, schema=dataclasses.replace(packed.schema, data_class=data_class)), saved.single
+
+
+def map_all(folder: Path, saved: Manifest) -> Packed:
+    # `ptr` is a mapping of its own, since users may write to it.
+    segments = {
+        key: Segments(files.read_offsets(folder, array), ptr=files.read(folder, array))
+        for key, array in saved.sets.items()
+    }
+    columns: dict[Any, Any] = {}
+    for key, array in saved.values.items():
+        rows, dim = files.read(folder, array), saved.schema.roles[key].dim
+        if key in saved.lines:
+            columns[key] = Lines(array.path(folder), rows.numpy(), files.read_offsets(folder, saved.lines[key]))
+        else:
+            with ordinary_tensors():
+                columns[key] = rows.movedim(0, dim) if dim else rows
+    return Packed(saved.schema, segments, columns)

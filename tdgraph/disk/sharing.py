@@ -1,0 +1,80 @@
+"""Pickle what lies in a mapped file as its path, so that processes share the pages. What was edited goes by value."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from multiprocessing.reduction import ForkingPickler
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tdgraph.disk import files
+from tdgraph.disk.values import Lines
+from tdgraph.internals.torch import is_raw, ordinary_tensors, version
+from tdgraph.ops.segments import Segments, host_offsets
+from tdgraph.packed.memory import compact
+from tdgraph.packed.model import Packed
+
+
+class _Call:
+    """Unpickles as `function(*args)`."""
+
+    def __init__(self, function: Callable[..., Any], *args: Any) -> None:
+        self.function, self.args = function, args
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self.function, self.args
+
+
+def _map_again(path: Path, size: int, dtype: torch.dtype, shape: Any, strides: Any, start: int) -> Tensor:
+    with ordinary_tensors():
+        return files.map_bytes(path, size).view(dtype).as_strided(shape, strides, start)
+
+
+def _reference(tensor: Tensor) -> _Call | None:
+    """How another process finds `tensor`, if its values are those of a file."""
+    if not (is_raw(tensor) and tensor.is_cpu) or tensor.requires_grad or version(tensor):
+        return None
+    mapping = files.mapping_at(tensor.data_ptr())
+    if mapping is None or not mapping.path.exists():  # no name is used twice, so the file is the same
+        return None
+    start = (tensor.data_ptr() - mapping.address) // tensor.element_size()
+    return _Call(_map_again, mapping.path, len(mapping), tensor.dtype, tuple(tensor.shape), tensor.stride(), start)
+
+
+def _array_reference(array: np.ndarray) -> _Call | None:
+    reference = _reference(torch.from_numpy(array))
+    return reference and _Call(Tensor.numpy, reference)
+
+
+def _column_reference(column: Any) -> _Call | None:
+    if not isinstance(column, Lines):
+        return _reference(column) if isinstance(column, Tensor) else None
+    text, offsets = _array_reference(column.text), _array_reference(column.offsets)
+    return text and offsets and _Call(Lines, column.path, text, offsets)
+
+
+def _segments_reference(segments: Segments) -> _Call | None:
+    host = torch.from_numpy(host_offsets(segments))
+    first, second = _reference(host), _reference(host)
+    return first and _Call(Segments, _Call(Tensor.numpy, first), segments.ptr.device, None, second)
+
+
+def is_mapped(packed: Packed) -> bool:
+    """Whether `packed` is a whole saved data set, with the values of its files."""
+    columns = [column for column in packed.columns.values() if (column.numel() if isinstance(column, Tensor) else 1)]
+    return all(map(_segments_reference, packed.segments.values())) and all(map(_column_reference, columns))
+
+
+def by_path(packed: Packed) -> _Call:
+    """What pickles as `packed`, with a path for each part of it that can have one."""
+    found = {key: reference for key, column in packed.columns.items() if (reference := _column_reference(column))}
+    rest = compact(packed.updated(without=found)).columns
+    segments = {key: (each.ptr.is_cpu and _segments_reference(each)) or each for key, each in packed.segments.items()}
+    return _Call(Packed, packed.schema, segments, {key: found.get(key, rest.get(key)) for key in packed.columns})
+
+
+ForkingPickler.register(Packed, lambda packed: by_path(packed).__reduce__())

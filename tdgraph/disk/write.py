@@ -1,0 +1,142 @@
+"""A write to a data set's directory, which takes effect whole or not at all.
+
+New graphs go into new files, or past the end that the manifest gives for the old ones. Until the manifest is
+replaced, a reader sees none of it, whatever happens to the writer.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import os
+from pathlib import Path
+
+import filelock
+
+from tdgraph.disk import files, manifest
+from tdgraph.disk.append import Written, append, sizes_of, witnesses
+from tdgraph.disk.manifest import Manifest
+from tdgraph.disk.read import map_all
+from tdgraph.disk.values import encode
+from tdgraph.packed.model import Packed, field_name
+
+LOCK = "tdgraph.lock"
+
+
+def _is_array(path: Path) -> bool:
+    return path.suffix == files.SUFFIX and bool(files.NAME.fullmatch(path.stem))
+
+
+class Transaction:
+    """Holds the directory against other writers until `commit` or `abort`.
+
+    Attributes:
+        written: the graphs so far, if any were given. Set it to an earlier value to take an `add` back.
+    """
+
+    def __init__(self, folder: Path, append: bool, overwrite: bool) -> None:
+        if append and overwrite:
+            raise ValueError("Choose one of append and overwrite")
+        self.folder, self._made = folder, not folder.exists()
+        self.written: Written | None = None
+        folder.mkdir(parents=True, exist_ok=True)
+        if not (folder / manifest.NAME).exists():
+            for path in folder.iterdir():
+                if not _is_array(path) and path.name not in (LOCK, manifest.DRAFT):
+                    raise FileExistsError(f"{folder} holds no data set but other files, such as {path.name}")
+        elif not append and not overwrite:
+            raise self._exists()
+        self._lock = filelock.FileLock(folder / LOCK, timeout=0, thread_local=False)
+        try:
+            self._lock.acquire()
+        except filelock.Timeout:
+            raise RuntimeError(f"Another writer is at work in {folder}") from None
+        try:
+            self._start(append, overwrite)
+        except BaseException:
+            self._lock.release()
+            raise
+
+    def _exists(self) -> FileExistsError:
+        return FileExistsError(
+            f"{self.folder} already holds saved data. Pass overwrite=True to replace it, or add to it with "
+            f"DatasetWriter(path, append=True)."
+        )
+
+    def _start(self, append: bool, overwrite: bool) -> None:
+        if (self.folder / manifest.NAME).exists():
+            if append:
+                saved = manifest.read(self.folder)
+                self.written = Written(saved, witnesses(sizes_of(map_all(self.folder, saved))))
+            elif not overwrite:
+                raise self._exists()
+            elif not any(map(_is_array, self.folder.iterdir())):
+                manifest.read(self.folder)  # it may be another program's, which is not ours to replace
+        self._sweep()
+
+    def add(self, part: Packed) -> None:
+        for key in part.schema.roles:
+            try:
+                encode(key)
+            except TypeError as error:
+                raise TypeError(f"The name of {field_name(key)} holds {error}, which only pickle could save") from None
+        self.written = append(self.folder, self.written, part)
+
+    def commit(self, single: bool = False) -> None:
+        assert self.written is not None
+        saved = dataclasses.replace(self.written.manifest, single=single)
+        try:
+            for array in saved.arrays():
+                with open(array.path(self.folder), "r+b") as file:
+                    os.fsync(file.fileno())
+            self._sync_folder()
+            manifest.write(self.folder, saved)
+            self._sync_folder()  # before the files of the former manifest go
+        finally:
+            self.abort()
+
+    def abort(self) -> None:
+        """Remove whatever the manifest does not name, and let other writers in."""
+        try:
+            self._sweep()
+        finally:
+            self._lock.release()
+        if self._made and not (self.folder / manifest.NAME).exists():
+            with contextlib.suppress(OSError):
+                (self.folder / LOCK).unlink(missing_ok=True)
+                self.folder.rmdir()
+
+    def _sync_folder(self) -> None:
+        if os.name == "posix":
+            descriptor = os.open(self.folder, os.O_RDONLY)
+            try:
+                os.fsync(descriptor)
+            finally:
+                os.close(descriptor)
+
+    def _sweep(self) -> None:
+        """Free the space of unfinished writes and of replaced data. A process that has mapped those keeps them."""
+        saved: Manifest | None
+        try:
+            saved = manifest.read(self.folder)
+        except FileNotFoundError:
+            saved = None
+        except ValueError:
+            return  # damaged or newer: nobody can say which files it needs
+        sizes = {array.path(self.folder): array.nbytes for array in (saved.arrays() if saved is not None else ())}
+        for path in list(self.folder.iterdir()):
+            with contextlib.suppress(PermissionError):  # Windows keeps a mapped file as it is
+                if path in sizes and path.stat().st_size > sizes[path]:
+                    os.truncate(path, sizes[path])
+                elif path not in sizes and (_is_array(path) or path.name == manifest.DRAFT):
+                    path.unlink()
+
+
+def save(packed: Packed, single: bool, folder: Path, overwrite: bool) -> None:
+    transaction = Transaction(folder, False, overwrite)
+    try:
+        transaction.add(packed)
+    except BaseException:
+        transaction.abort()
+        raise
+    transaction.commit(single)
