@@ -1,0 +1,159 @@
+"""Each example on small inputs. Data sets are written here in their raw formats, so that nothing is downloaded."""
+
+import re
+import runpy
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from torch._dynamo.utils import counters
+
+from tests.loading.test_distributed import torchrun
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
+
+
+@pytest.fixture
+def run(monkeypatch, capsys):
+    """Runs an example as a script within this process, and returns what it prints."""
+    monkeypatch.syspath_prepend(EXAMPLES)
+
+    def run(name, **flags):
+        monkeypatch.setattr(sys, "argv", [name, *(f"--{key.replace('_', '-')}={flags[key]}" for key in flags)])
+        runpy.run_path(str(EXAMPLES / f"{name}.py"), run_name="__main__")
+        return capsys.readouterr().out
+
+    return run
+
+
+def figures(out, label):
+    """The numbers after `label`, on the first line that starts with it."""
+    line = re.search(f"^{re.escape(label)}(.*)", out, re.MULTILINE)
+    assert line, out
+    return [float(each) for each in re.findall(r"nan|\d+(?:\.\d+)?(?:e[-+]\d+)?", line[1])]
+
+
+def write_tu(root, name, node_labels=True):
+    """60 graphs in the TU text format: paths of class 0 and stars of class 1."""
+    files = {"A": [], "graph_indicator": [], "graph_labels": [], "node_labels": []}
+    for graph in range(60):
+        first, size, star = len(files["graph_indicator"]) + 1, 5 + graph % 4, graph % 3 == 0
+        for node in range(first + 1, first + size):
+            other = first if star else node - 1
+            files["A"] += [f"{node}, {other}", f"{other}, {node}"]
+        files["graph_indicator"] += [graph + 1] * size
+        files["node_labels"] += [node % 2 for node in range(size)]
+        files["graph_labels"].append(int(star))
+    if not node_labels:
+        del files["node_labels"]
+    (root / name / "raw").mkdir(parents=True)
+    for part, lines in files.items():
+        (root / name / "raw" / f"{name}_{part}.txt").write_text("".join(f"{line}\n" for line in lines))
+
+
+def write_molecule_net(root, name, file, row):
+    """60 chains that end in oxygen or nitrogen, with the columns `row(number, smiles)`."""
+    rows = [row(at, "C" * (1 + at % 7) + "ON"[at % 2]) for at in range(60)]
+    (root / name / "raw").mkdir(parents=True)
+    (root / name / "raw" / file).write_text("header\n" + "".join(",".join(map(str, each)) + "\n" for each in rows))
+
+
+def test_train(run):
+    out = run("train", graphs=400, epochs=15, batch_size=32)
+    error, baseline = figures(out, "held-out RMSE")
+    assert error < 0.9 * baseline
+    assert "\ngather" in out and "epoch 15/15" in out
+    assert min(figures(out, "loading an epoch")[:2]) > 0
+
+
+@pytest.mark.parametrize("node_labels", [True, False])
+def test_train_on_a_tu_dataset(run, tmp_path, node_labels):
+    write_tu(tmp_path, "SHAPES", node_labels)
+    out = run("train", dataset="SHAPES", root=tmp_path, epochs=10, batch_size=16)
+    error, baseline = figures(out, "held-out error rate")
+    assert error == 0 < baseline < 0.6 and "majority class" in out
+
+
+def test_train_on_classes_with_missing_labels(run, tmp_path):
+    def row(at, smiles):
+        return smiles, int("O" in smiles) if at % 5 else "", int("N" in smiles) if at % 3 else ""
+
+    write_molecule_net(tmp_path, "clintox", "clintox.csv", row)
+    out = run("train", dataset="ClinTox", root=tmp_path, epochs=10, batch_size=16)
+    error, baseline = figures(out, "held-out error rate")
+    assert error == 0 < baseline and "nan" not in out
+
+
+def test_train_on_values_with_missing_labels(run, tmp_path):
+    write_molecule_net(
+        tmp_path, "esol", "delaney-processed.csv", lambda at, smiles: (at % 2 * 3 if at % 5 else "", smiles)
+    )
+    out = run("train", dataset="ESOL", root=tmp_path, epochs=10, batch_size=16)
+    error, baseline = figures(out, "held-out RMSE")
+    assert error < 0.5 * baseline and "nan" not in out
+
+
+def test_heterogeneous(run):
+    out = run("heterogeneous", graphs=400, epochs=6)
+    accuracy, baseline = figures(out, "held-out accuracy")
+    assert accuracy > 0.8 > baseline
+    assert 0 < figures(out, "graphs with no author")[0] < 400
+
+
+def test_forces(run):
+    out = run("forces", graphs=200, epochs=10)
+    for name in ("energy", "force"):
+        error, baseline = figures(out, f"held-out {name} MAE")
+        assert error < 0.5 * baseline
+
+
+def test_replay_buffer(run):
+    out = run("replay_buffer", steps=100, capacity=200)
+    reward, at_random, at_best = figures(out, "mean reward")
+    assert reward > (at_random + at_best) / 2 and "200 graphs in the buffer" in out
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.gpu)])
+def test_fixed_shapes(run, backend):
+    torch.compiler.reset()
+    counters.clear()
+    out = run("fixed_shapes", graphs=1000, epochs=8, backend=backend)
+    error, baseline = figures(out, "held-out RMSE")
+    assert figures(out, "compilations") == [1] and error < 0.9 * baseline
+
+
+def test_distributed():
+    out = torchrun(EXAMPLES / "distributed.py", "--graphs=1000", "--epochs=12")
+    error, baseline = figures(out, "held-out RMSE")
+    assert error < 0.9 * baseline and out.count("over 800 graphs") == 12
+
+
+def test_micro_batches(run):
+    out = run("micro_batches", graphs=50, micro_batch_size=16)
+    assert figures(out, "micro-batches")[0] == 4
+    assert figures(out, "largest difference")[0] < 1e-12 * figures(out, "largest gradient")[0]
+
+
+def test_mutag(run, tmp_path):
+    write_tu(tmp_path, "MUTAG")
+    out = run("mutag", root=tmp_path, folds=2, epochs=3, steps=15)
+    mean, std, epoch = figures(out, "accuracy")
+    assert mean > 90 and std < 10 and 1 <= epoch <= 3
+
+
+def test_mutag_s_folds_are_stratified(monkeypatch):
+    monkeypatch.syspath_prepend(EXAMPLES)
+    y = (torch.randperm(188) < 125).long()
+    fold_of = runpy.run_path(str(EXAMPLES / "mutag.py"))["stratified_folds"](y, 10)
+    for chosen, sizes in ((y == 0, {6, 7}), (y == 1, {12, 13}), (y >= 0, {18, 19})):
+        assert set(fold_of[chosen].bincount(minlength=10).tolist()) == sizes
+
+
+@pytest.mark.parametrize("node_labels", [True, False])
+def test_same_losses(run, tmp_path, node_labels):
+    write_tu(tmp_path, "PROTEINS", node_labels)
+    out = run("same_losses", root=tmp_path, epochs=3, device="cpu")
+    first, last, steps = figures(out, "tdgraph")
+    assert first != last and steps == 6
+    assert figures(out, "largest difference")[0] < 1e-9
