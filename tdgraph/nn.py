@@ -74,7 +74,7 @@ def softmax(
 def to_dense_batch(
     x: Tensor,
     batch: Tensor | None = None,
-    fill_value: float = 0.0,
+    fill_value: float | Tensor = 0.0,
     max_num_nodes: int | None = None,
     batch_size: int | None = None,
 ) -> tuple[Tensor, Tensor]:
@@ -94,7 +94,9 @@ def to_dense_batch(
     row = torch.where(mask, ptr[:-1, None] + place, len(rows))
     if order is not None:
         row = torch.nn.functional.pad(order, (0, 1), value=len(rows))[row]
-    filled = torch.cat([rows, rows.new_full((1, *rows.shape[1:]), fill_value)])
+    filled = torch.cat(
+        [rows, torch.as_tensor(fill_value, dtype=rows.dtype, device=rows.device).expand(1, *rows.shape[1:])]
+    )
     return filled.index_select(0, row.flatten()).view(*mask.shape, *rows.shape[1:]), mask
 
 
@@ -107,7 +109,8 @@ class Pool(Aggregation):  # type: ignore[misc]
 
     def __init__(self, reduce: str | Sequence[str] = "sum") -> None:
         super().__init__()
-        self.reductions = reduction_names(reduce)
+        names = [reduce] if isinstance(reduce, str) else reduce
+        self.reductions = reduction_names(["sum" if name == "add" else name for name in names])
 
     def forward(
         self,

@@ -18,7 +18,7 @@ from torch import Tensor
 
 from tdgraph.kernels.stats import check_offsets
 from tdgraph.ops import indexed, segment_broadcast, segment_softmax
-from tdgraph.ops.indexed import aligned
+from tdgraph.ops.indexed import aligned, aligned_index
 
 __all__ = [
     "gather_coo",
@@ -55,33 +55,33 @@ def scatter_sum(
     src: Tensor, index: Tensor, dim: int = -1, out: Tensor | None = None, dim_size: int | None = None
 ) -> Tensor:
     """Add the entries of `src` along `dim` into the places `index`, which broadcasts against it."""
-    return indexed.total(src, aligned(index, src, dim), dim, out, dim_size)
+    return indexed.total(src, aligned_index(index, src, dim), dim, out, dim_size)
 
 
 def scatter_mul(
     src: Tensor, index: Tensor, dim: int = -1, out: Tensor | None = None, dim_size: int | None = None
 ) -> Tensor:
     start = src.new_ones(indexed.result_shape(src, index, dim, None, dim_size)) if out is None else out.clone()
-    result = start.scatter_reduce(dim, aligned(index, src, dim).expand_as(src), src, "prod")
+    result = start.scatter_reduce(dim, aligned_index(index, src, dim).expand_as(src), src, "prod")
     return result if out is None else out.copy_(result)
 
 
 def scatter_mean(
     src: Tensor, index: Tensor, dim: int = -1, out: Tensor | None = None, dim_size: int | None = None
 ) -> Tensor:
-    return indexed.mean(src, aligned(index, src, dim), dim, out, dim_size, "floor")
+    return indexed.mean(src, aligned_index(index, src, dim), dim, out, dim_size, "floor")
 
 
 def scatter_min(
     src: Tensor, index: Tensor, dim: int = -1, out: Tensor | None = None, dim_size: int | None = None
 ) -> Pair:
-    return indexed.extreme(src, aligned(index, src, dim), dim, out, dim_size, greatest=False)
+    return indexed.extreme(src, aligned_index(index, src, dim), dim, out, dim_size, greatest=False)
 
 
 def scatter_max(
     src: Tensor, index: Tensor, dim: int = -1, out: Tensor | None = None, dim_size: int | None = None
 ) -> Pair:
-    return indexed.extreme(src, aligned(index, src, dim), dim, out, dim_size, greatest=True)
+    return indexed.extreme(src, aligned_index(index, src, dim), dim, out, dim_size, greatest=True)
 
 
 def _call(reduce: str, functions: dict[str, Callable[..., Any]], *args: Any) -> Tensor:
@@ -107,7 +107,7 @@ def _leading(index: Tensor, src: Tensor) -> tuple[Tensor, int]:
     """An index or offsets that cover the first dimensions of `src`, aligned; and the last of those."""
     if not 1 <= index.dim() <= src.dim():
         raise ValueError(f"The index has {index.dim()} dimensions, and src has {src.dim()}")
-    return aligned(index, src, 0), index.dim() - 1
+    return aligned_index(index, src, 0), index.dim() - 1
 
 
 def segment_sum_coo(src: Tensor, index: Tensor, out: Tensor | None = None, dim_size: int | None = None) -> Tensor:
@@ -221,7 +221,7 @@ def scatter_std(
     unbiased: bool = True,
 ) -> Tensor:
     """The standard deviation of each group. As in torch-scatter, 1e-6 is added to the divisor."""
-    index, size = aligned(index, src, dim), indexed.result_shape(src, index, dim, out, dim_size)[dim]
+    index, size = aligned_index(index, src, dim), indexed.result_shape(src, index, dim, out, dim_size)[dim]
     count = indexed.counts(index, src, dim, size).clamp(min=1).to(src.dtype)
     centred = src - (indexed.total(src, index, dim, None, size) / count).gather(dim, index.expand_as(src))
     squares = indexed.total(centred.square(), index, dim, out, size)
@@ -246,8 +246,11 @@ def scatter_logsumexp(
     eps: float = 1e-12,
 ) -> Tensor:
     """The logsumexp of each group and its entry of `out`; 0 for an empty group."""
-    index, size = aligned(index, src, dim), indexed.result_shape(src, index, dim, out, dim_size)[dim]
+    index, size = aligned_index(index, src, dim), indexed.result_shape(src, index, dim, out, dim_size)[dim]
     centred, top = _centred(src, index, dim, size)
+    if out is not None:  # a large entry of it must not overflow
+        rise = (out.detach() - top).clamp(min=0).nan_to_num(0, 0)
+        centred, top = centred - rise.gather(dim, index.expand_as(src)), top + rise
     sums = indexed.total(centred.masked_fill(centred.isnan(), -math.inf).exp(), index, dim, None, size)
     if out is not None:
         sums = sums + (out - top).exp()
@@ -255,7 +258,7 @@ def scatter_logsumexp(
 
 
 def scatter_softmax(src: Tensor, index: Tensor, dim: int = -1, dim_size: int | None = None) -> Tensor:
-    index = aligned(index, src, dim)
+    index = aligned_index(index, src, dim)
     if (ptr := indexed.sorted_offsets(src, index, dim, dim_size)) is not None:
         return segment_softmax(src, ptr)
     size = indexed.result_shape(src, index, dim, None, dim_size)[dim]
@@ -266,7 +269,7 @@ def scatter_softmax(src: Tensor, index: Tensor, dim: int = -1, dim_size: int | N
 def scatter_log_softmax(
     src: Tensor, index: Tensor, dim: int = -1, eps: float = 1e-12, dim_size: int | None = None
 ) -> Tensor:
-    index, size = aligned(index, src, dim), indexed.result_shape(src, index, dim, None, dim_size)[dim]
+    index, size = aligned_index(index, src, dim), indexed.result_shape(src, index, dim, None, dim_size)[dim]
     centred = _centred(src, index, dim, size)[0]
     return centred - (indexed.total(centred.exp(), index, dim, None, size) + eps).log().gather(
         dim, index.expand_as(src)

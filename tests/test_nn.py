@@ -79,3 +79,11 @@ def test_one_graph_under_compile():
         backend="aot_eager",
     )
     torch.testing.assert_close(compiled(x, index), pyg_nn.global_mean_pool(utils.softmax(x, index), index, 4))
+
+
+def test_what_pyg_also_takes():
+    x, batch = torch.ones(3, 2), torch.tensor([0, 0, 1])
+    size = batch.max() + 1
+    assert nn.global_add_pool(x, batch, size).tolist() == nn.Pool("add")(x, batch).tolist() == [[2, 2], [1, 1]]
+    assert nn.softmax(x, batch, num_nodes=size)[:, 0].tolist() == [0.5, 0.5, 1]
+    assert nn.to_dense_batch(x, batch, torch.tensor([7.0]))[0][1].tolist() == [[1, 1], [7, 7]]

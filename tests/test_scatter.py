@@ -76,7 +76,7 @@ def random_call(name):
         if name == "scatter_mul":
             src = src + (src == 0)  # at a zero, torch-scatter's gradient is wrong
     else:
-        leading = random.choice([shape[:dim], [1] * dim])
+        leading = random.choice([shape[:dim], [1] * dim]) if name.endswith("csr") else shape[:dim]  # as it allows
         index = torch.randint(size, [*leading, shape[dim]]).sort()[0]
         if name.endswith("csr"):
             index = torch.searchsorted(index, torch.arange(size + 1).expand(*leading, -1).contiguous())
@@ -85,6 +85,8 @@ def random_call(name):
     parameters = inspect.signature(getattr(ours, name)).parameters
     if "out" in parameters and random.random() < 0.3:
         options["out"] = torch.randint(3, result).to(dtype)
+        if name.endswith("coo"):  # torch-scatter starts the first group from the first row of `out`, whichever it is
+            options["out"] = options["out"].narrow(dim, 0, 1).expand(result).contiguous()
     elif "dim_size" in parameters and random.random() < 0.5:
         options["dim_size"] = size + 1
     if "reduce" in parameters:
@@ -104,6 +106,8 @@ def test_random_calls(name, backend, theirs, monkeypatch):
             own = {key: value.clone() if key == "out" else value for key, value in options.items()}
             result = getattr(module, name)(x, index, **own)
             values = result[0] if isinstance(result, tuple) else result
+            if name.endswith("coo") and "out" in options and isinstance(result, tuple):
+                result[1][values == options["out"]] = -1  # where `out` wins, torch-scatter leaves a stale place
             weights = torch.arange(values.numel()).view(values.shape).to(values)
             grad = torch.autograd.grad(values, x, weights)[0] if x.requires_grad and not name.endswith("exp") else None
             results.append((result, grad))
@@ -117,3 +121,36 @@ def test_values_that_are_not_finite(theirs):
     index = torch.tensor([0, 0, 1, 1, 2, 3])
     for name in ("scatter_max", "scatter_min", "scatter_sum", "scatter_mean", "scatter_logsumexp"):
         torch.testing.assert_close(getattr(ours, name)(src, index), getattr(theirs, name)(src, index), equal_nan=True)
+
+
+@pytest.mark.parametrize("name", [name for name in ours.__all__ if name.startswith("scatter")])
+@pytest.mark.parametrize("index", [[1, 0, 1], [0, 1, 1]])
+def test_an_int32_index_and_a_tensor_as_the_size(name, index):
+    results = []
+    for dtype, size in ((torch.int64, 2), (torch.int32, torch.tensor(2))):
+        x = torch.arange(1.0, 97).view(3, 32).div(50).requires_grad_()
+        result = getattr(ours, name)(x, torch.tensor(index, dtype=dtype), 0, dim_size=size)
+        values = result[0] if isinstance(result, tuple) else result
+        results.append((result, torch.autograd.grad(values, x, values.detach().cumsum(0))))
+    torch.testing.assert_close(*results, rtol=0, atol=0, equal_nan=True)
+
+
+def test_a_large_entry_of_out_does_not_overflow():
+    got = ours.scatter_logsumexp(torch.tensor([1.0, 2]), torch.tensor([0, 0]), out=torch.tensor([100.0]))
+    assert got.tolist() == [100]
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("name", ["scatter_max", "scatter_sum", "scatter_softmax"])
+def test_a_trace_does_not_keep_values(name):
+    def call(x):
+        return getattr(ours, name)(x, torch.tensor([0, 0]))[0]
+
+    assert torch.jit.trace(call, torch.tensor([1.0, 2]))(torch.tensor([9.0, 2])) == call(torch.tensor([9.0, 2]))
+
+
+def test_a_bad_index_type_or_dimension():
+    with pytest.raises(TypeError, match="int64 or int32, not torch.float32"):
+        ours.scatter_max(torch.ones(2), torch.ones(2))
+    with pytest.raises(IndexError, match="dim is 1"):
+        ours.scatter_max(torch.ones(2), torch.tensor([0, 0]), 1)

@@ -33,9 +33,9 @@ class Core(Hooks):
         )
         return batch
 
-    def _like(self: Self, packed: Packed) -> Self:
-        """The same graphs with other values."""
-        batch = self._of(packed, self._single)
+    def _like(self: Self, packed: Packed, single: bool | None = None) -> Self:
+        """Some or all of the same graphs, perhaps with other values."""
+        batch = self._of(packed, self._single if single is None else single)
         batch.__dict__["_unseen"] = self._unseen
         return batch
 
@@ -75,7 +75,17 @@ class Core(Hooks):
             raise
 
     def _store(self, packed: Packed) -> None:
-        self.__dict__.update(_packed=packed, _shifted={}, _selector=None)
+        before, roles = self._packed, packed.schema.roles
+        shifted = {
+            key: kept
+            for key, kept in self._shifted.items()
+            if before is not None
+            and packed.columns.get(key) is before.columns[key]
+            and all(
+                packed.segments[each] is before.segments.get(each) for each in (roles[key].set, *roles[key].points_to)
+            )
+        }
+        self.__dict__.update(_packed=packed, _shifted=shifted, _selector=None)
         if self._face is not None:
             self._face.refresh(packed)
 

@@ -127,6 +127,8 @@ class Face:
         found = dict(_leaves(root))
         unchanged = {path for path, leaf in found.items() if before.get(path) is leaf}
         packed = with_leaves(packed, found, not root.batch_dims, self.filled, unchanged)
+        if self.foreign and any(role.form == "exotic" for role in packed.schema.roles.values()):
+            packed = memory.to(packed, packed.device, None)  # tensordict does not move what it takes for objects
         if type(root) is not TensorDict or root.device not in (None, packed.device):
             self.root = unchecked(root.batch_size, packed.device)
         return packed
@@ -190,7 +192,9 @@ def _new_field(packed: Packed, path: Path) -> tuple[Key, Role]:
             key = (store, *rest)
             if key[1] in ("batch", "ptr", "num_nodes", "edge_index"):
                 raise ValueError(f"{field_name(key)} cannot be added through a TensorDict")
-            return key, Role(set_key, declared="index" in key[-1] or named_set(key, schema.heterogeneous) != set_key)
+            return key, Role(
+                set_key, declared="index" in key[-1] or named_set(key, schema.heterogeneous, packed.segments) != set_key
+            )
     raise ValueError(f"{path} belongs to no set of the batch. Add it with set_field().")
 
 

@@ -10,11 +10,12 @@ from torch import Tensor
 
 from tdgraph.batch.core import Core
 from tdgraph.internals import pyg
-from tdgraph.packed.edit import Entry, assign
-from tdgraph.packed.field import Field
-from tdgraph.packed.model import Key, Packed, Role, SetKey, Store, field_name, own_set, set_name
+from tdgraph.packed.edit import Entry, assign, without_type
+from tdgraph.packed.field import Field, unless_restated
+from tdgraph.packed.model import Item, Key, Packed, Role, SetKey, Store, field_name, own_set, set_name
+from tdgraph.packed.select import narrow
 from tdgraph.pyg import rules
-from tdgraph.pyg.write import collate_exotic, put, split
+from tdgraph.pyg.write import collate_exotic, put, split, to_graphs
 
 MISSING: Any = object()
 DERIVED = ("batch", "ptr", "num_nodes", "num_edges", "num_graphs")
@@ -36,6 +37,9 @@ class FieldAccess(Core):
             if each[:2] == key and role.form != "notes":
                 put(nested, each[1:], self._value(packed, each))
         if not nested and name in WIDTHS:
+            if store is None and packed.schema.heterogeneous:
+                level = "edge" if "edge" in name else "node"
+                return {each: self._read(each, name) for each in self._types() if own_set(each)[0] == level}
             column = packed.columns.get((store, WIDTHS[name]))
             return 0 if column is None else 1 if column.ndim == 1 else column.shape[-1]
         return nested.get(name, MISSING)
@@ -83,7 +87,10 @@ class FieldAccess(Core):
         raise self._no_attribute(name)
 
     def _no_attribute(self, name: str) -> AttributeError:
-        return AttributeError(self._lacks((None, name)))
+        advice = " For PyG's own methods and transforms, use to_pyg()." * hasattr(
+            self._current().schema.data_class, name
+        )
+        return AttributeError(self._lacks((None, name)) + advice)
 
     def _lacks(self, key: Key) -> str:
         roles = self._current().schema.roles
@@ -112,9 +119,13 @@ class FieldAccess(Core):
         self.set_field(name, None)
 
     def __delitem__(self, name: Any) -> None:
-        if name not in self:
+        """Delete a field, or a type with all its fields."""
+        if name in self._types() and not (isinstance(name, str) and name in self):
+            self._replace(without_type(self._current(), name))
+        elif name in self:
+            self.set_field(name, None)
+        else:
             raise KeyError(self._lacks(self._key(name)))
-        self.set_field(name, None)
 
     def __contains__(self, name: Any) -> bool:
         """Whether a field of this name exists."""
@@ -122,9 +133,9 @@ class FieldAccess(Core):
         return any(each[:2] == key for each in self._current().schema.roles)
 
     def _store_of(self, name: Any) -> Store:
-        """The node type or edge type that `name` stands for, or None."""
+        """The node type or edge type that `name` stands for, or None. An edge type may be new."""
         stores = self._types()
-        if name in stores:
+        if name in stores or (isinstance(name, tuple) and len(name) == 3 and {name[0], name[2]}.issubset(stores)):
             return name
         edges = [store for store in stores if isinstance(store, tuple) and name in (store[1], store[::2])]
         return edges[0] if len(edges) == 1 else None
@@ -199,10 +210,23 @@ class FieldAccess(Core):
                 )
             if not isinstance(field, (Field, type(None))):
                 raise TypeError(f"The role of {field_name(key)} must be a Field, not {field!r}")
-            entries[key] = self._entry(packed, key, value, field)
+            for leaf, each in self._leaves(packed, key, value):
+                entries[leaf] = self._entry(packed, leaf, each, unless_restated(leaf, field))
         packed, unseen = assign(packed, entries, self._unseen)
         self._replace(packed)
         self.__dict__["_unseen"] = unseen
+
+    def _leaves(self, packed: Packed, key: Key, value: Any) -> list[tuple[Key, Any]]:
+        """The tensors within a dict or a list, as `_read` gives those. A list may also be one value a graph."""
+        kind = rules.kind_of(value)
+        was_list = any(each[: len(key) + 1] == (*key, Item(0)) for each in packed.columns)
+        if kind == "mapping":
+            places = list(value.items())
+        elif kind == "list" and (was_list or self._single or len(value) != len(packed)):
+            places = [(Item(at), each) for at, each in enumerate(value)]
+        else:
+            return [(key, value)]
+        return [leaf for step, each in places for leaf in self._leaves(packed, (*key, step), each)]
 
     def _entry(self, packed: Packed, key: Key, value: Any, field: Field | None) -> Entry:
         kind, old = rules.kind_of(value), packed.schema.roles.get(key)
@@ -212,16 +236,36 @@ class FieldAccess(Core):
             raise TypeError(f"{field_name(key)} is no dense tensor. Set it on the graphs, before from_pyg().")
         if kind == "wrapped":
             value = value.as_tensor()
+        if kind == "number" and self._single:
+            return Entry(torch.tensor([value], device=packed.device), Role(form="number"), field)
         if not isinstance(value, Tensor):
             return Entry([value] if self._single and value is not None else value, field=field)
-        if self._single:
-            was_stacked = old is not None and old.form == "stacked"
-            if not value.dim() or (field.level == "graph" and len(value) != 1 if field else was_stacked):
-                return Entry(value[None], Role(form="stacked"), field)
         model = pyg.template(packed.schema.data_class)
-        dim = model.__cat_dim__(key[1], value, pyg.stand_in_storage(key[0])) or 0
-        role, targets = rules.aim_by_name(key, Role(dim=dim % max(value.dim(), 1)), packed.schema.heterogeneous)
-        return Entry(value, role._replace(points_to=targets), field)
+        dim = model.__cat_dim__(rules.rule_name(key), value, pyg.stand_in_storage(key[0]))
+        stacked = dim is None if old is None else old.form == "stacked"
+        if self._single and (not value.dim() or (field.level == "graph" and len(value) != 1 if field else stacked)):
+            return Entry(value[None], Role(form="stacked"), field)
+        role = Role(form="stacked") if dim is None else Role(dim=dim % max(value.dim(), 1))
+        role, targets = rules.aim_by_name(key, role, packed.schema.heterogeneous)
+        role = role._replace(points_to=targets)
+        if old is None and field is None and not value.is_floating_point() and value.dtype is not torch.bool:
+            _refuse_own_increment(packed, key, role, value)
+        return Entry(value, role, field)
+
+
+def _refuse_own_increment(packed: Packed, key: Key, role: Role, value: Tensor) -> None:
+    """Raise for a new field that PyG would shift by a rule of its own, which does not say what it points to."""
+    differs = rules.counts_batches(key, role)
+    if not differs and rules.has_own_rules(packed.schema.data_class) and len(packed):
+        at = int(sum(map(packed.lengths, packed.segments)).argmax())  # type: ignore[union-attr]
+        (graph,) = to_graphs(narrow(packed, at, at + 1))
+        inc = torch.as_tensor(graph.__inc__(rules.rule_name(key), value, pyg.stores(graph).get(key[0])))
+        differs = inc.flatten().tolist() != ([packed.lengths(target)[at] for target in role.points_to] or [0])
+    if differs:
+        raise ValueError(
+            f"PyG would shift {field_name(key)} by a rule of its own. Say what it is, with "
+            f"set_field({key[1]!r}, value, Field(level, points_to=...))."
+        )
 
 
 def _same(given: Any, current: Any) -> bool:

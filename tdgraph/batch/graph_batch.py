@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import warnings
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from multiprocessing.reduction import ForkingPickler
 from pathlib import Path
@@ -22,12 +23,13 @@ from tdgraph.disk import sharing
 from tdgraph.disk import write as disk_write
 from tdgraph.internals.tensordict import KeepsOverrides
 from tdgraph.ops.segments import Segments
+from tdgraph.packed.edit import refuse_unseen_order
 from tdgraph.packed.field import Field, Fields
 from tdgraph.packed.indices import check_indices, flatten
 from tdgraph.packed.memory import compact
 from tdgraph.packed.model import GRAPH, Key, Packed, SetKey, field_name, set_name, steps
 from tdgraph.packed.pad import Padding, Size, pad
-from tdgraph.packed.roles import named_set
+from tdgraph.packed.roles import check_named, named_set
 from tdgraph.packed.subgraph import as_mask, keep_rows
 from tdgraph.pyg.source import only_nodes
 from tdgraph.pyg.write import BatchWriter, to_graphs, warn_unknown
@@ -53,7 +55,11 @@ class GraphBatch(TensorLike, TensorClass, metaclass=KeepsOverrides, entries=ENTR
                 The fields of a `Batch` and of a whole `InMemoryDataset` are shared, not copied.
             fields: declared roles, by field name.
         """
-        return cls._of(*read_any(source, fields))
+        regrouped: set[SetKey] = set()
+        batch = cls._of(*read_any(source, fields, regrouped))
+        batch.__dict__["_unseen"] = frozenset(regrouped)
+        _warn_of_hidden_fields(batch)
+        return batch
 
     @classmethod
     def from_packed(
@@ -87,7 +93,6 @@ class GraphBatch(TensorLike, TensorClass, metaclass=KeepsOverrides, entries=ENTR
         device = next((value.device for value in values.values() if isinstance(value, Tensor)), ptr.device)
         batch = cls._of(only_nodes(ptr, device, counted="x" not in values and "pos" not in values))
         batch.set_fields(values, fields)
-        batch.__dict__["_unseen"] = frozenset()
         return batch
 
     @classmethod
@@ -175,12 +180,15 @@ class GraphBatch(TensorLike, TensorClass, metaclass=KeepsOverrides, entries=ENTR
         if isinstance(values, (str, tuple)):
             key = self._tensor_key(values)
             role = packed.schema.roles[key]
-            values = packed.columns[key].movedim(role.dim, 0) if role.dim else packed.columns[key]
+            values = self._index(packed, key) if role.points_to else packed.columns[key]
+            values = values.movedim(role.dim, 0) if role.dim else values
             set_key = role.set
             if level is not None and self._set_key(level) not in (set_key, *role.rivals):
                 raise ValueError(f"{field_name(key)} belongs to the {set_name(set_key)}, not to level {level!r}")
         else:
             set_key = self._set_key("node" if level is None else level)
+            if set_key in self._unseen and isinstance(values, Tensor):
+                refuse_unseen_order("values", values, set_key)
         rows = packed.segments[set_key]
         _expect_rows(values, rows.total, set_key)
         return ops.segment_reduce(values, rows.ptr, reduce)
@@ -195,7 +203,8 @@ class GraphBatch(TensorLike, TensorClass, metaclass=KeepsOverrides, entries=ENTR
         """Give each row of a set its graph's value: [B, ...], or the name of such a field, -> [N, ...]."""
         rows = self.segments(level)
         if isinstance(values, (str, tuple)):
-            values = self._current().columns[self._tensor_key(values)]
+            packed, key = self._current(), self._tensor_key(values)
+            values = self._index(packed, key) if packed.schema.roles[key].points_to else packed.columns[key]
         _expect_rows(values, len(rows), GRAPH)
         return ops.segment_broadcast(values, rows.ptr, rows.total)
 
@@ -242,6 +251,7 @@ class GraphBatch(TensorLike, TensorClass, metaclass=KeepsOverrides, entries=ENTR
         for key, column in packed.tensors().items():
             role = packed.schema.roles[key]
             _expect_rows(column.movedim(role.dim, 0), packed.segments[role.set].total, role.set, field_name(key))
+            check_named(packed, key, packed.segments)
             check_indices(packed, [key])
         return True
 
@@ -297,6 +307,12 @@ def _unpickle(packed: Packed, single: bool) -> GraphBatch:
 ForkingPickler.register(GraphBatch, lambda batch: (_unpickle, (batch._current(), batch._single)))
 
 
+def _warn_of_hidden_fields(batch: GraphBatch) -> None:
+    for store, name, *_ in batch._current().schema.roles:
+        if store is None and batch._is_reserved(name):
+            warnings.warn(f"batch.{name} is an attribute of GraphBatch. The field is batch[{name!r}].", stacklevel=3)
+
+
 def _summary(column: Any) -> str:
     if isinstance(column, Tensor):
         return f"{str(column.dtype).removeprefix('torch.')}{list(column.shape)}"
@@ -312,4 +328,6 @@ def _expect_rows(values: Any, rows: int, set_key: SetKey, name: str = "values") 
 
 def collate(samples: Iterable[Any], fields: Fields | None = None) -> GraphBatch:
     """A batch of `samples`, each a graph or a batch of any kind that `from_pyg` takes. It is a `collate_fn`."""
-    return GraphBatch._of(read_any(samples, fields)[0])
+    batch = GraphBatch._of(read_any(samples, fields)[0])
+    _warn_of_hidden_fields(batch)
+    return batch

@@ -13,11 +13,11 @@ from typing import Any
 
 # They read the leaves, or write them in a way that the batch takes back. A parent TensorDict needs many of them.
 SAFE = frozenset(
-    {"get", "get_at", "get_item_shape", "get_non_tensor", "set", "del_", "keys", "values", "items", "sorted_keys"}
-    | {"non_tensor_items", "entry_class", "depth", "is_empty", "empty", "to_tensordict", "to_dict", "update"}
+    {"get", "get_at", "get_item_shape", "get_non_tensor", "del_", "keys", "values", "items", "sorted_keys"}
+    | {"non_tensor_items", "entry_class", "is_empty", "empty", "to_tensordict", "to_dict"}
     | {"shape", "size", "ndim", "dim", "ndimension", "batch_dims", "numel", "bytes", "dtype", "requires_grad"}
-    | {"is_cpu", "is_cuda", "is_meta", "is_shared", "is_contiguous", "is_non_tensor"}
-    | {"lock_", "unlock_", "clear_device_", "fields", "from_dict", "from_tensordict"}
+    | {"is_cpu", "is_cuda", "is_meta", "is_contiguous", "is_non_tensor"}
+    | {"lock_", "unlock_", "clear_device_", "fields", "from_tensordict"}
 )
 OPERATORS = (
     *("abs", "neg", "invert", "mod", "lt", "le", "gt", "ge"),

@@ -38,7 +38,34 @@ def jagged(rows: Tensor, offsets: Tensor) -> Tensor:
     # Building one marks its values as dynamic for torch.compile, so it gets an alias of them. A leaf is kept,
     # so it must carry gradients whatever the mode is now.
     with torch.inference_mode() if rows.is_inference() else ordinary_tensors(), torch.enable_grad():
-        return torch.nested.nested_tensor_from_jagged(rows.view_as(rows), offsets)
+        return _Jagged.apply(rows, offsets) if rows.requires_grad else _build(rows, offsets)
+
+
+def _build(rows: Tensor, offsets: Tensor) -> Tensor:
+    return torch.nested.nested_tensor_from_jagged(rows.view_as(rows), offsets)
+
+
+class _Jagged(torch.autograd.Function):
+    """With its inverse `_Values`, it has the second derivative that torch's own pair lacks."""
+
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, offsets: Tensor) -> Tensor:
+        return _build(rows.detach(), offsets).detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return _Values.apply(grad), None
+
+
+class _Values(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, leaf: Any) -> Tensor:
+        ctx.offsets = leaf.offsets()
+        return leaf.detach().values().detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        return _Jagged.apply(grad, ctx.offsets)
 
 
 def to_leaf(column: Any, role: Role, offsets: Tensor, single: bool) -> Any:
@@ -88,7 +115,7 @@ def _jagged_values(key: Key, leaf: Any, role: Role, rows: Segments) -> Tensor:
         leaf = torch.nested.as_nested_tensor(list(leaf.unbind()), layout=torch.jagged)
     offsets = leaf.offsets()
     with torch.inference_mode() if leaf.is_inference() else ordinary_tensors(), torch.enable_grad():
-        values = leaf.values()
+        values = _Values.apply(leaf) if leaf.requires_grad else leaf.values()
     if offsets is not rows.ptr and offsets.is_cpu:
         _expect_lengths(key, offsets.diff().numpy(), role, rows)
         values = values.narrow(0, int(offsets[0]), rows.total) if len(values) != rows.total else values

@@ -86,12 +86,12 @@ class TensorLike(FieldAccess):
         packed = self._graphs("indexing")
         chosen = _parse(index, len(packed))
         if isinstance(chosen, int):
-            return self._of(narrow(packed, chosen, chosen + 1), True)
+            return self._like(narrow(packed, chosen, chosen + 1), True)
         if isinstance(chosen, range) and chosen.step == 1:
-            return self._of(narrow(packed, chosen.start, chosen.start + len(chosen)))
+            return self._like(narrow(packed, chosen.start, chosen.start + len(chosen)))
         if self._selector is None:
             self.__dict__["_selector"] = Selector([packed])
-        return self._of(self._selector(positions(chosen)))
+        return self._like(self._selector(positions(chosen)))
 
     __getitems__ = __getitem__
 
@@ -234,6 +234,32 @@ class TensorLike(FieldAccess):
     def share_memory_(self: Self) -> Self:
         for column in self._current().tensors().values():
             column.share_memory_()
+        return self
+
+    def is_shared(self) -> bool:
+        return all(column.is_shared() for column in self._current().tensors().values() if column.numel())
+
+    def set(self: Self, key: Any, item: Any, **_: Any) -> Self:
+        """Assign a leaf by its path, such as ("graphs", "y"), or a field by its name."""
+        if (key if isinstance(key, str) else key[0]) not in LEVELS:
+            self.set_field(key, item)
+            return self
+        self._entries(*LEVELS).set(key, item)
+        self._current()
+        return self
+
+    def update(self: Self, other: Any, *_: Any, **__: Any) -> Self:
+        """Assign the fields of a dict by name; or take the graphs of a batch that has at least these fields."""
+        if not isinstance(other, TensorLike):
+            self.set_fields(other)
+            return self
+        new = other._current()
+        own = [key for key, role in self._current().schema.roles.items() if role.form not in ("notes", "count")]
+        lacking = [field_name(key) for key in own if key not in new.columns]
+        if other.batch_size != self.batch_size or lacking:
+            fault = f"lacks {', '.join(lacking)}" if lacking else f"has the size {list(other.batch_size)}"
+            raise ValueError(f"update replaces whole graphs, but the other batch {fault}")
+        self._replace(new)
         return self
 
     def requires_grad_(self: Self, requires_grad: bool = True) -> Self:

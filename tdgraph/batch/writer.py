@@ -68,7 +68,7 @@ class DatasetWriter:
             raise RuntimeError("This DatasetWriter is closed")
         before, is_dataset = self._transaction.written, isinstance(source, Dataset)
         countable = isinstance(source, (Core, Dataset, list, tuple)) and isinstance(source, Sized)
-        hidden = not self._progress or pyg_source.is_one_graph(source)
+        hidden = not self._progress or (not isinstance(source, Core) and pyg_source.is_one_graph(source))
         total = len(source) if countable and not isinstance(source, IterableDataset) else None
         try:
             with tqdm(total=total, unit=" graphs", delay=0 if is_dataset else 1, disable=hidden) as bar:
@@ -86,6 +86,7 @@ class DatasetWriter:
         return IfPresent({**self._fields, **({} if written is None else declarations(written.manifest.schema))})
 
     def _pieces(self, source: Any) -> Iterator[Packed]:
+        source = source if isinstance(source, Core) else pyg_source.as_pyg(source)
         if _is_packed(source):
             packed = read_any(source, self._declared())[0]
             for start in range(0, max(len(packed), 1), RUN):

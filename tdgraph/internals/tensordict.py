@@ -65,6 +65,8 @@ class Hooks:
         return cls._adopt(TensorDict._new_unsafe(*args, **kwargs))
 
     def _apply_nest(self, *args: Any, **kwargs: Any) -> Any:
+        if kwargs.get("inplace") or kwargs.get("out") is not None:
+            raise NotImplementedError("A TensorDict cannot apply in place to graphs. Use GraphBatch.apply.")
         result = TensorClass._apply_nest(self, *args, **kwargs)
         if type(result) is type(self) and result is not self:
             self._derived(result)
@@ -84,6 +86,10 @@ class Hooks:
     @classmethod
     def _load_memmap(cls: Any, prefix: Any, metadata: Any, device: Any = None, **_: Any) -> Any:
         return cls.load(prefix).to(device)
+
+    @property
+    def _has_non_tensor(self) -> bool:
+        return True
 
     def _has_names(self) -> bool:
         return False

@@ -24,7 +24,9 @@ def is_batched(tensor: Tensor) -> bool:
 
 def is_traced(tensor: Tensor) -> bool:
     """Whether a tracer is at work, so that `tensor` may have no memory to read."""
-    return torch.compiler.is_compiling() or type(tensor) not in _PLAIN or torch._C._len_torch_dispatch_stack() > 0
+    if torch.compiler.is_compiling() or type(tensor) not in _PLAIN:
+        return True
+    return torch._C._len_torch_dispatch_stack() > 0 or torch._C._is_tracing()
 
 
 def is_raw(tensor: Tensor) -> bool:
@@ -59,3 +61,13 @@ def parse_to(*args: Any, **kwargs: Any) -> tuple[torch.device | None, torch.dtyp
 def shared_bytes(size: int) -> Tensor:
     """A uint8 tensor in shared memory. `share_memory_()` would allocate it twice, and copy it."""
     return torch.empty(0, dtype=torch.uint8).set_(torch.UntypedStorage._new_shared(max(size, 1)))
+
+
+def assume(condition: Any) -> None:
+    """Tell the compiler something of a size that it cannot see."""
+    torch._check(condition)
+
+
+def set_worker_dataset(dataset: Any) -> None:
+    """Choose what `get_worker_info().dataset` gives in this worker. torch's own fetching does not read it."""
+    object.__setattr__(torch.utils.data.get_worker_info(), "dataset", dataset)

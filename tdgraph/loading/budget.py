@@ -68,6 +68,10 @@ class BudgetSampler(Sampler[list[int]]):
     def _drop_too_big(self, sizes: np.ndarray, skip: bool) -> tuple[np.ndarray, np.ndarray | None]:
         over = (sizes[:, 0] > self._limits[0]) | (sizes[:, 1] > self._limits[1])
         kept = None
+        for at, what in enumerate(("nodes", "edges")):
+            if self._limits[at] < UNLIMITED and len(sizes) and not sizes[:, at].any():
+                source = ("x, pos or num_nodes", "edge_index")[at]
+                raise ValueError(f"max_{what} would limit nothing: no graph has {what}, which are counted by {source}")
         if over.any():
             graph = int(over.argmax())
             at = int(sizes[graph, 0] <= self._limits[0])
@@ -96,6 +100,11 @@ class BudgetSampler(Sampler[list[int]]):
         if not 0 <= rank < replicas:
             raise ValueError(f"rank={rank} does not lie among num_replicas={replicas}")
         return rank
+
+    @property
+    def sampler(self) -> BudgetSampler:
+        """Itself. Lightning calls `set_epoch` on a batch sampler's `sampler`."""
+        return self
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the packing. Until this is called, tdgraph's `DataLoader` takes the next one at each epoch."""
@@ -159,11 +168,17 @@ class BudgetSampler(Sampler[list[int]]):
         return (order[cuts[at] : cuts[at + 1]].tolist() for at in range(rank, len(cuts) - 1, replicas))
 
 
-def advance(sampler: BudgetSampler, resumed: bool) -> None:
-    """A loader calls this as it starts an epoch."""
-    if sampler._used and not sampler._told and not resumed:
+def advance(sampler: BudgetSampler) -> None:
+    """A loader calls this as it starts a whole epoch."""
+    if sampler._used and not sampler._told:
         sampler.epoch += 1
-    sampler._used = True
+    sampler._used = False
+
+
+def count_use(sampler: BudgetSampler, delivered: int) -> None:
+    """And this after each batch. One rank's look at a first batch must not put it an epoch ahead of the others."""
+    if not sampler._used:
+        sampler._used = delivered > 1 or sampler.num_replicas == 1 or len(sampler) == 1
 
 
 def _read_sizes(dataset: Any) -> np.ndarray:

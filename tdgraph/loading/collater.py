@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
@@ -27,8 +28,10 @@ from tdgraph.pyg.write import BatchWriter, numbered_stores, warn_unknown
 
 def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
     """`function` on each value within dicts, lists and tuples."""
-    if type(value) is dict:
-        return {name: map_leaves(function, entry) for name, entry in value.items()}
+    if isinstance(value, dict):
+        mapped = copy.copy(value)
+        mapped.update({name: map_leaves(function, entry) for name, entry in value.items()})
+        return mapped
     if type(value) in (list, tuple):
         return type(value)(map_leaves(function, entry) for entry in value)
     if isinstance(value, tuple) and hasattr(value, "_fields"):
@@ -110,7 +113,7 @@ class Collater:
             check_indices(packed, None, self.warned, numbers)
         numbered = self.numbered(packed)
         if self.padding is not None:
-            packed = pad(packed, self.padding)
+            packed = pad(self.padding.as_before(packed), self.padding)
         return Parcel(shift_all(packed) if self.flat else packed, numbered)
 
     def deliver(self, fetched: Any, device: torch.device | None) -> Any:

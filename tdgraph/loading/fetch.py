@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch.utils.data import get_worker_info
 
+from tdgraph.internals.torch import set_worker_dataset
 from tdgraph.loading.collater import Collater, map_leaves
 from tdgraph.loading.parcel import Parcel
-from tdgraph.loading.sources import NotPacked, Source
+from tdgraph.loading.sources import NotPacked, Resolver, Source
 from tdgraph.packed.select import Selector, positions, wrapped
 
 Ticket = tuple[int, Sequence[Any]]  # a batch's place in the epoch, and its items
@@ -40,41 +42,36 @@ class Gather:
 
 
 class Fetcher:
-    """Stands in for `dataset`, also in `get_worker_info()`, so other attributes are the data set's.
+    """Serves the batches of `dataset`: by a `Gather` if `resolver` finds one, else one by one and by `collate`."""
 
-    Args:
-        gather: serves a batch's items. Without it, they are read one by one and given to `collate`.
-    """
+    def __init__(self, dataset: Any, collate: Callable[..., Any], resolver: Resolver | None) -> None:
+        self.dataset, self.collate, self.resolver = dataset, collate, resolver
+        self.choose_path()
 
-    def __init__(self, dataset: Any, gather: Gather | None, collate: Callable[..., Any]) -> None:
-        self.__dict__["_parts"] = dataset, gather, collate
+    def choose_path(self) -> None:
+        self.gather = None
+        if self.resolver is not None and isinstance(self.collate, Collater):
+            with contextlib.suppress(NotPacked):
+                self.gather = Gather(self.resolver(self.dataset), self.collate)
 
     def __getitems__(self, ticket: Ticket) -> tuple[int, Any]:
-        (dataset, gather, collate), (place, items) = self._parts, ticket
-        if gather is not None:
-            return place, for_transport(gather(items))
-        several = getattr(dataset, "__getitems__", None)
-        samples = several(items) if several else [dataset[item] for item in items]
-        if isinstance(collate, Collater):
-            return place, for_transport(collate.pack(samples, list(items)))
-        return place, collate(samples)
+        place, items = ticket
+        if self.gather is not None:
+            return place, for_transport(self.gather(items))
+        several = getattr(self.dataset, "__getitems__", None)
+        samples = several(items) if several else [self.dataset[item] for item in items]
+        if isinstance(self.collate, Collater):
+            return place, for_transport(self.collate.pack(samples, list(items)))
+        return place, self.collate(samples)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Fetcher, self._parts
 
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._parts[0], name)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        setattr(self._parts[0], name, value)
-        if name == "transform" and value is not None and self._parts[1] is not None:  # from a worker_init_fn
-            self.__dict__["_parts"] = self._parts[0], None, self._parts[2]
-
-    def __getitem__(self, item: Any) -> Any:
-        return self._parts[0][item]
-
-    def __len__(self) -> int:
-        return len(self._parts[0])
+def start_worker(worker_init_fn: Callable[[int], None] | None, worker: int) -> None:
+    """Show the user's code the real data set, and follow what `worker_init_fn` does to it."""
+    fetcher: Any = get_worker_info().dataset  # type: ignore[union-attr]
+    set_worker_dataset(fetcher.dataset)
+    if worker_init_fn is not None:
+        worker_init_fn(worker)
+        fetcher.choose_path()
 
 
 class StreamPacker:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any, Literal
@@ -10,11 +11,11 @@ import torch
 from torch.utils.data import DataLoader as TorchLoader
 from torch.utils.data import IterableDataset
 
-from tdgraph.loading.budget import BudgetSampler, advance
+from tdgraph.loading.budget import BudgetSampler, advance, count_use
 from tdgraph.loading.collater import Collater, PygCollater
-from tdgraph.loading.fetch import Fetcher, Gather, StreamPacker, unchanged
-from tdgraph.loading.prefetch import prefetch, send
-from tdgraph.loading.progress import Tickets, epoch_keeper
+from tdgraph.loading.fetch import Fetcher, Gather, StreamPacker, start_worker, unchanged
+from tdgraph.loading.prefetch import Prefetch, send
+from tdgraph.loading.progress import Tickets, epoch_keeper, generators, identity, side_generator
 from tdgraph.loading.sources import NotPacked, Resolver
 from tdgraph.packed.field import Fields
 from tdgraph.packed.pad import Padding
@@ -95,41 +96,56 @@ class DataLoader(TorchLoader):  # type: ignore[type-arg]
             )
         return f"gather: {selector.describe()}"
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in ("output", "fields", "pad_to") and "_collater" in self.__dict__:
+            raise ValueError(f"{name} cannot be changed once the loader is built")
+        super().__setattr__(name, value)
+
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
         state, self._loaded = self._loaded or {}, None
-        remainder, keeper = state.get("remainder"), epoch_keeper(self.batch_sampler)
-        if remainder is not None and keeper is not None:
+        keeper = epoch_keeper(self.batch_sampler)
+        if state.get("remainder") is None:
             if isinstance(keeper, BudgetSampler):
-                keeper.epoch = state["epoch"]
-            else:
-                keeper.set_epoch(state["epoch"])
-        if isinstance(self.batch_sampler, BudgetSampler):
-            advance(self.batch_sampler, resumed=remainder is not None)
+                advance(keeper)
+        elif isinstance(keeper, BudgetSampler):
+            keeper.epoch = state["epoch"]
+        elif keeper is not None:
+            keeper.set_epoch(state["epoch"])
+        return _Epoch(self, state)
+
+    def _start(self, state: Mapping[str, Any]) -> tuple[Iterator[Any], dict[int, Any]]:
+        """The fetched batches of a new epoch, each with its place; and those that are outstanding."""
+        remainder = state.get("remainder")
         if self._inner is None or not self.persistent_workers:
             self._inner = self._make_inner()
         inner = self._inner
-        tickets = inner.batch_sampler if isinstance(inner.batch_sampler, Tickets) else None
-        if tickets is not None:
-            tickets.start(remainder)
-        # torch draws its workers' seed here. A resumed epoch has had that draw, and must not take another.
-        inner.generator = self.generator if remainder is None else torch.Generator().manual_seed(state["delivered"])
         self._running, self._delivered = True, 0 if remainder is None else state["delivered"]
-        return _Epoch(self, iter(inner), tickets)
+        # torch draws its workers' seed as it starts them. The run that saved `state` may have had that draw.
+        drawn = remainder is not None or (self.persistent_workers and state.get("started"))
+        inner.generator = side_generator(self.generator, self._delivered) if drawn else self.generator
+        if not isinstance(inner.batch_sampler, Tickets):
+            return iter(inner), {}
+        inner.batch_sampler.start(remainder)
+        return iter(inner), inner.batch_sampler.outstanding
 
     def _make_inner(self) -> Any:
         """A plain torch loader with the same settings, so that it draws the same random numbers as PyG's."""
         inner = object.__new__(TorchLoader)
         settings = inner.__dict__
         settings.update(self.__dict__, _inner=None, _resolver=None)
+        if self.collate_fn is self._collater and self.device is not None:
+            settings["pin_memory"] = False  # `Parcel.send` pins what goes to a GPU
         if isinstance(self.dataset, IterableDataset) or self.batch_sampler is None:
             settings["collate_fn"] = StreamPacker(self.collate_fn)
             return inner
-        try:
-            gather = self._gather()
-        except NotPacked:
-            gather = None
-        fetcher = Fetcher(self.dataset, gather, self.collate_fn)
-        settings.update(dataset=fetcher, batch_sampler=Tickets(self.batch_sampler), collate_fn=unchanged)
+        settings.update(
+            dataset=Fetcher(
+                self.dataset, self.collate_fn, self._resolver if self.collate_fn is self._collater else None
+            ),
+            batch_sampler=Tickets(self.batch_sampler),
+            collate_fn=unchanged,
+            worker_init_fn=functools.partial(start_worker, self.worker_init_fn),
+        )
         return inner
 
     def __getstate__(self) -> dict[str, Any]:
@@ -139,58 +155,58 @@ class DataLoader(TorchLoader):  # type: ignore[type-arg]
         """Where the loader stands, as tensors and plain values. `load_state_dict` goes on from there."""
         if self._loaded is not None:
             return dict(self._loaded)
-        keeper, state = epoch_keeper(self.batch_sampler), {"version": STATE_VERSION, **self._identity()}
+        state = {"version": STATE_VERSION, "order": identity(self), "started": self._inner is not None}
         if self._running:
             tickets = self._inner.batch_sampler
-            state["delivered"] = self._delivered
-            state["remainder"] = tickets.remainder() if isinstance(tickets, Tickets) else None
-        if keeper is not None:
+            remainder = tickets.remainder() if isinstance(tickets, Tickets) else None
+            if remainder is None or self._delivered < len(self):  # trainers stop at the last batch, and move on
+                state.update(delivered=self._delivered, remainder=remainder)
+        if (keeper := epoch_keeper(self.batch_sampler)) is not None:
             state["epoch"] = keeper.epoch
         if isinstance(keeper, BudgetSampler):
             state["epoch_used"] = keeper._used
-        if self.generator is not None:
-            state["generator"] = self.generator.get_state()
+        state["generators"] = {name: generator.get_state() for name, generator in generators(self).items()}
         return state
 
-    def _identity(self) -> dict[str, Any]:
-        """What a position depends on."""
-        if isinstance(self.dataset, IterableDataset) or not hasattr(self.dataset, "__len__"):
-            return {}
-        keeper = epoch_keeper(self.batch_sampler)
-        shown = ("seed", "num_replicas", "shuffle", "max_nodes", "max_edges", "max_graphs")
-        return {
-            "graphs": len(self.dataset),
-            "batch_size": self.batch_size,
-            **{name: getattr(keeper, name) for name in shown if isinstance(getattr(keeper, name, None), int)},
-        }
-
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Make the next epoch the rest of the one in which `state` was taken, if it was taken within one."""
+        """Make the next epoch the rest of the one in which `state` was taken; after its last batch, the next one."""
         if state.get("version") != STATE_VERSION:
             raise ValueError(f"This is no state of tdgraph's DataLoader of version {STATE_VERSION}")
         if state.get("remainder") is not None:
-            for name, now in self._identity().items():
-                if state.get(name) != now:
-                    raise ValueError(f"The state was saved with {name}={state.get(name)}, but now {name}={now}")
+            then, now = state["order"], identity(self)
+            # A remainder that lists its graphs does not depend on the sampler.
+            for name in ("graphs", "batch_size") if "items" in state["remainder"] else {**then, **now}:
+                if then.get(name) != now.get(name):
+                    raise ValueError(
+                        f"The state was saved with {name}={then.get(name)}, but now {name}={now.get(name)}"
+                    )
         elif state.get("delivered"):
             warnings.warn("This loader cannot resume within an epoch, so it starts a whole one", stacklevel=2)
         keeper = epoch_keeper(self.batch_sampler)
         if isinstance(keeper, BudgetSampler) and "epoch_used" in state:
             keeper.epoch, keeper._used = state["epoch"], state["epoch_used"]
-        if self.generator is not None and "generator" in state:
-            self.generator.set_state(state["generator"].cpu())
+        for name, generator in generators(self).items():
+            if name in state["generators"]:
+                generator.set_state(state["generators"][name].cpu())
         self._loaded = dict(state)
 
 
 class _Epoch:
-    """One pass of a loader."""
+    """One pass of a loader, from `state`."""
 
-    def __init__(self, loader: DataLoader, items: Any, tickets: Tickets | None) -> None:
-        self.loader, self.inner = loader, loader._inner
-        self.outstanding = {} if tickets is None else tickets.outstanding
+    def __init__(self, loader: DataLoader, state: Mapping[str, Any]) -> None:
+        self.loader, self.state = loader, state
         self.device = None if loader.device is None else torch.empty(0, device=loader.device).device
         self.ahead = self.device is not None and self.device.type == "cuda"
-        self.items = prefetch(items, self.device) if self.device is not None and self.ahead else items
+        self.budget = loader.batch_sampler if isinstance(loader.batch_sampler, BudgetSampler) else None
+        self._start()
+
+    def _start(self) -> None:
+        items, self.outstanding = self.loader._start(self.state)
+        self.items = Prefetch(items, self.device) if self.device is not None and self.ahead else items
+        self.inner = self.loader._inner
+        # The epoch of a BudgetSampler, until a batch of it has been asked for.
+        self.planned = None if self.budget is None or self.state.get("remainder") else self.budget.epoch
 
     def __iter__(self) -> _Epoch:
         return self
@@ -199,7 +215,11 @@ class _Epoch:
         return len(self.loader)
 
     def __next__(self) -> Any:
-        loader = self.loader
+        loader, budget = self.loader, self.budget
+        if budget is not None and self.planned is not None:
+            if budget.epoch != self.planned and loader._inner is self.inner:  # Lightning calls set_epoch after iter
+                self._start()
+            self.planned = None
         try:
             place, fetched = next(self.items)
         except StopIteration:
@@ -215,5 +235,8 @@ class _Epoch:
             if batch is None:
                 raise TypeError("batch_transform returned None. It must return the batch.")
         self.outstanding.pop(place, None)
-        loader._delivered += loader._inner is self.inner
+        if loader._inner is self.inner:
+            loader.__dict__["_delivered"] += 1  # past torch's slow __setattr__
+            if budget is not None:
+                count_use(budget, loader._delivered)
         return batch

@@ -10,7 +10,7 @@ from torch import Tensor
 from tdgraph.internals.torch import is_raw, shared_bytes
 from tdgraph.ops.segments import CPU, Segments, host_offsets
 from tdgraph.packed import memory
-from tdgraph.packed.model import Packed, Store
+from tdgraph.packed.model import Packed, SetKey, Store
 
 
 class Parcel:
@@ -31,10 +31,12 @@ class Parcel:
             self.block = self.block.pin_memory() if pinned else self.block
             return self
         packed = self.packed
+        if packed.device != CPU:
+            return self
         tensors: dict[Any, Tensor] = {("field", key): column for key, column in packed.tensors().items()}
         for key, rows in packed.segments.items():
             tensors["ptr", key] = rows.ptr
-            if key[0] == "node" and key[1] in (self.numbered or ()):
+            if self._is_numbered(key):
                 tensors["index", key] = rows.index
         if not all(each.is_cpu and is_raw(each) and not each.requires_grad for each in tensors.values()):
             return self
@@ -50,10 +52,27 @@ class Parcel:
         return self
 
     def pin_memory(self) -> Parcel:
-        """torch's loader calls this for `pin_memory=True`."""
-        if self.bundle(pinned=True).block is None and self.packed.device == CPU:
-            self.packed = memory.map_tensors(self.packed, lambda tensor, _: tensor.pin_memory())
+        """torch's loader calls this for `pin_memory=True`.
+
+        Each tensor is pinned apart: the allocator would not see that a copy out of a part of a block is under way.
+        """
+        packed, self.block = self.open(None), None
+        if packed.device == CPU:
+            segments = {
+                key: Segments(
+                    host_offsets(rows),
+                    CPU,
+                    rows.index.pin_memory() if self._is_numbered(key) else None,
+                    rows.ptr.pin_memory(),
+                )
+                for key, rows in packed.segments.items()
+            }
+            packed = memory.map_tensors(packed, lambda tensor, _: tensor.pin_memory()).updated(segments=segments)
+        self.packed = packed
         return self
+
+    def _is_numbered(self, key: SetKey) -> bool:
+        return key[0] == "node" and key[1] in (self.numbered or ())
 
     def send(self, device: torch.device) -> Parcel:
         """Start the copy to `device`, on the current stream."""

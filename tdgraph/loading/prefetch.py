@@ -16,26 +16,36 @@ def send(fetched: Any, device: torch.device) -> list[Parcel]:
     return [value.send(device) for value in leaves(fetched) if isinstance(value, Parcel)]
 
 
-def prefetch(items: Iterator[tuple[Any, Any]], device: torch.device) -> Iterator[tuple[Any, Any]]:
-    """`items`, each with its parcels already sent to the CUDA `device` on a stream of their own."""
-    stream = torch.cuda.Stream(device)
+class Prefetch:
+    """`items`, each with its parcels already sent to the CUDA `device` on a stream of their own.
 
-    def start() -> Any:
+    It is no generator, since an epoch goes on after an error in one batch.
+    """
+
+    def __init__(self, items: Iterator[tuple[Any, Any]], device: torch.device) -> None:
+        self.items, self.device, self.stream = items, device, torch.cuda.Stream(device)
+        self.coming: Any = None
+
+    def _start(self) -> Any:
         try:
-            item = next(items)
+            item = next(self.items)
+            with torch.cuda.stream(self.stream):
+                return item, send(item[1], self.device), self.stream.record_event()
         except Exception as error:  # StopIteration too: it belongs after the batch that is due
             return error
-        with torch.cuda.stream(stream):
-            return item, send(item[1], device), stream.record_event()
 
-    coming = start()
-    while not isinstance(coming, Exception):
-        (item, parcels, copied), coming = coming, start()
-        current = torch.cuda.current_stream(device)
+    def __iter__(self) -> Prefetch:
+        return self
+
+    def __next__(self) -> tuple[Any, Any]:
+        due = self.coming or self._start()
+        if isinstance(due, Exception):
+            self.coming = None
+            raise due
+        (item, parcels, copied), self.coming = due, self._start()
+        current = torch.cuda.current_stream(self.device)
         current.wait_event(copied)
         for parcel in parcels:
             if parcel.block is not None:
                 parcel.block.record_stream(current)
-        yield item
-    if not isinstance(coming, StopIteration):
-        raise coming
+        return item  # type: ignore[no-any-return]

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence, Sized
 from typing import Any
 
 import torch
-from torch.utils.data import BatchSampler, DistributedSampler, SequentialSampler
+from torch.utils.data import BatchSampler, DistributedSampler, IterableDataset, SequentialSampler
 
 from tdgraph.loading.budget import BudgetSampler
 from tdgraph.loading.fetch import Ticket
@@ -20,6 +20,32 @@ def epoch_keeper(batch_sampler: Any) -> Any:
         if hasattr(sampler, "set_epoch") and isinstance(getattr(sampler, "epoch", None), int):
             return sampler
     return None
+
+
+def identity(loader: Any) -> dict[str, Any]:
+    """What a position within an epoch depends on."""
+    if isinstance(loader.dataset, IterableDataset) or not hasattr(loader.dataset, "__len__"):
+        return {}
+    batch_sampler, found = loader.batch_sampler, {"graphs": len(loader.dataset)}
+    sampler = getattr(batch_sampler, "sampler", batch_sampler)
+    for name in ("batch_size", "drop_last", "seed", "num_replicas", "shuffle", "max_nodes", "max_edges", "max_graphs"):
+        value = getattr(batch_sampler, name, getattr(sampler, name, None))
+        if hasattr(value, "__index__"):
+            found[name] = int(value)  # type: ignore[arg-type]
+    return {"sampler": type(sampler).__name__, **found}
+
+
+def generators(loader: Any) -> dict[str, torch.Generator]:
+    """Those that decide the order, other than torch's global one."""
+    owners = {"loader": loader, "sampler": getattr(loader.batch_sampler, "sampler", loader.sampler)}
+    found = {name: getattr(owner, "generator", None) for name, owner in owners.items()}
+    return {name: generator for name, generator in found.items() if isinstance(generator, torch.Generator)}
+
+
+def side_generator(generator: torch.Generator | None, step: int) -> torch.Generator:
+    """A generator that depends on the state of another, or of the global one, and leaves that as it is."""
+    side = torch.Generator().set_state((generator or torch.default_generator).get_state())
+    return side.manual_seed(int(torch.empty((), dtype=torch.int64, device="cpu").random_(generator=side)) ^ step)
 
 
 def _can_replay(batch_sampler: Any) -> bool:

@@ -84,7 +84,7 @@ def segment_broadcast(values: Tensor, ptr: Tensor, size: int | None = None) -> T
     x, ptr = _as_matrix(values, ptr)
     if x.shape[0] != ptr.shape[0] - 1:
         raise ValueError(f"values has {x.shape[0]} rows, but ptr has {ptr.shape[0] - 1} segments")
-    rows = int(ptr[-1].clamp(min=0)) if size is None else size
+    rows = int(ptr[-1].clamp(min=0)) if size is None else int(size) if isinstance(size, Tensor) else size
     if x.dtype in _FLOATS:
         result = autograd.broadcast(x, ptr, rows)
     else:

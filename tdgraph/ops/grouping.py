@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from tdgraph import kernels
-from tdgraph.internals.torch import assert_on_device, is_raw, is_traced, is_transformed
+from tdgraph.internals.torch import assert_on_device, assume, is_raw, is_traced, is_transformed
 
 
 class Groups(NamedTuple):
@@ -34,6 +34,7 @@ def _checked(index: Tensor) -> Tensor:
 
 def _survey(index: Tensor, size: int | None) -> tuple[int, bool]:
     """The number of groups, and whether the rows are in their order. On a GPU this waits for the device."""
+    size = size if size is None else int(size)  # often `batch.max() + 1`
     if not len(index):
         return size or 0, True
     if runs_on_numba(index):
@@ -57,7 +58,9 @@ def group(index: Tensor, size: int | None) -> Groups:
     index = _checked(index)
     capturing = index.is_cuda and not is_traced(index) and torch.cuda.is_current_stream_capturing()
     if is_traced(index) or capturing or index.is_meta:
-        size = size if size is not None else int(index.max()) + 1 if index.numel() else 0
+        size = (int(index.max()) + 1 if index.numel() else 0) if size is None else size
+        size = int(size) if isinstance(size, Tensor) else size
+        assume(size >= 0)
         assert_on_device(((index >= 0) & (index < size)).all(), "the index does not fit the size")
     else:
         size, ordered = _survey(index, size)

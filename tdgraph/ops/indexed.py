@@ -20,6 +20,15 @@ def aligned(index: Tensor, like: Tensor, dim: int) -> Tensor:
     return index.reshape((1,) * before + index.shape + (1,) * (like.dim() - before - index.dim()))
 
 
+def aligned_index(index: Tensor, src: Tensor, dim: int) -> Tensor:
+    """`aligned`, checked, and as int64: torch's `gather` misreads an int32 index that was expanded."""
+    if index.dtype not in (torch.int64, torch.int32):
+        raise TypeError(f"The index must be int64 or int32, not {index.dtype}")
+    if not -src.dim() <= dim < src.dim():
+        raise IndexError(f"dim is {dim}, but src has {src.dim()} dimensions")
+    return aligned(index.long(), src, dim)
+
+
 def vector_of(index: Tensor, src: Tensor, dim: int) -> Tensor | None:
     """An aligned `index` as a vector along `dim`, if it is the same in every other dimension."""
     return index.reshape(-1) if index.numel() == index.shape[dim] == src.shape[dim] else None
@@ -28,6 +37,7 @@ def vector_of(index: Tensor, src: Tensor, dim: int) -> Tensor | None:
 def result_shape(src: Tensor, index: Tensor, dim: int, out: Tensor | None, size: int | None) -> list[int]:
     shape = list(src.shape if out is None else out.shape)
     if out is None:
+        size = int(size) if isinstance(size, Tensor) else size
         shape[dim] = size if size is not None else int(index.max()) + 1 if index.numel() else 0
     return shape
 

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import dataclasses
+from collections.abc import Container, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,7 +12,7 @@ from torch import Tensor
 
 from tdgraph.ops.segments import Segments, offsets_of
 from tdgraph.packed.field import Field, level_set, target_sets
-from tdgraph.packed.indices import as_integers, check_indices, group_rows, unshift
+from tdgraph.packed.indices import as_integers, check_indices, group_rows, renumbered, strays, unshift
 from tdgraph.packed.model import (
     GRAPH,
     NOTES,
@@ -20,8 +21,10 @@ from tdgraph.packed.model import (
     Packed,
     Role,
     SetKey,
+    Store,
     field_name,
     objects,
+    own_set,
     set_name,
 )
 from tdgraph.packed.roles import EDGE_NAMES, MAIN_LEVELS, NODE_NAMES, fresh_set, named_set, node_anchor, same
@@ -42,12 +45,15 @@ def assign(packed: Packed, entries: Mapping[Key, Entry], unseen: frozenset[SetKe
         unseen: the sets whose rows were regrouped by graph, into an order that the user has not looked at since.
     """
     before, old = packed, packed.schema.roles
-    packed = packed.updated(without=[key for key in old if key[:2] in entries])
     given = {key: entry for key, entry in entries.items() if entry.value is not None}
-    roles = {key: _known_role(packed, key, entry, old.get(key)) for key, entry in given.items()}
+    packed = _with_types(packed, [key[0] for key in given])
+    sets = {*packed.segments, *(named_set(key, packed.schema.heterogeneous) for key in given)}
+    sets |= {(entry.field.level, None) for entry in given.values() if entry.field and entry.field.points_to}
+    roles = {key: _known_role(packed, key, entry, sets) for key, entry in given.items()}
+    replaced = {key[:2] for key in entries}
+    packed = packed.updated(without=[key for key in old if key[:2] in replaced])
     orders: dict[SetKey, Tensor | None] = {}
-    # An index may change the size of its set, so it goes before the fields that join that set.
-    for key in sorted(given, key=lambda key: (key[1] != "edge_index", not _defines_set(roles[key]))):
+    for key in _in_order(roles):
         value, role = given[key].value, roles[key]
         if not isinstance(value, Tensor):
             packed = packed.updated({key: Role(form="object")}, {key: _objects(key, value, len(packed))})
@@ -55,7 +61,9 @@ def assign(packed: Packed, entries: Mapping[Key, Entry], unseen: frozenset[SetKe
         if value.device != packed.device:
             raise ValueError(f"{field_name(key)} is on {value.device}, but the batch is on {packed.device}")
         if role is not None and role.bounds in ("error", "markers"):
-            value = as_integers(key, value)
+            value = renumbered(as_integers(key, value), role, orders)
+            for target in unseen.intersection(role.points_to) - orders.keys():
+                raise _unseen_order(field_name(key), target)
         if role is not None and _defines_set(role) and role.set not in orders and _leads(packed, key, role):
             packed, orders[role.set] = _regroup(packed, key, value, role)
         elif role is None or not _fits(packed, value, role):
@@ -74,6 +82,38 @@ def assign(packed: Packed, entries: Mapping[Key, Entry], unseen: frozenset[SetKe
     packed = packed.updated(without=kept).updated(kept, packed.columns)
     regrouped = {key for key, order in orders.items() if order is not None}
     return tidy(packed, before), frozenset(unseen - orders.keys() | regrouped)
+
+
+def _in_order(roles: Mapping[Key, Role | None]) -> list[Key]:
+    """An index may change the rows of its set, so it goes before what joins that set or points to it."""
+    waiting = {key: role for key, role in roles.items() if role is not None and _defines_set(role)}
+    order: list[Key] = []
+    while waiting:
+        changing = {role.set for role in waiting.values()}
+        ready = [key for key, role in waiting.items() if changing.isdisjoint(role.points_to)] or list(waiting)
+        order.append(min(ready, key=lambda key: key[1] != "edge_index"))
+        del waiting[order[-1]]
+    return order + [key for key in roles if key not in order]
+
+
+def _with_types(packed: Packed, stores: list[Store]) -> Packed:
+    """`packed` with those of the edge types `stores` that are new, and no edges of them."""
+    new = dict.fromkeys(store for store in stores if store not in packed.schema.stores)
+    if not new:
+        return packed
+    segments = {own_set(store): _sizes(packed, np.zeros(len(packed), np.int64)) for store in new}
+    schema = dataclasses.replace(packed.schema, stores=(*packed.schema.stores, *new))
+    return Packed(schema, {**packed.segments, **segments}, packed.columns)
+
+
+def without_type(packed: Packed, store: Store) -> Packed:
+    """`packed` less a node type or an edge type, with all its fields."""
+    rest = packed.updated(without=[key for key in packed.schema.roles if key[0] == store])
+    for key, role in rest.schema.roles.items():
+        if any(each[1] == store for each in (role.set, *role.points_to)):
+            raise ValueError(f"{field_name(key)} depends on the type {store!r}. Delete it or its type first.")
+    schema = dataclasses.replace(rest.schema, stores=tuple(each for each in rest.schema.stores if each != store))
+    return Packed(schema, {key: rows for key, rows in rest.segments.items() if key[1] != store}, rest.columns)
 
 
 def tidy(packed: Packed, before: Packed) -> Packed:
@@ -103,9 +143,9 @@ def _objects(key: Key, value: Any, count: int) -> np.ndarray:
     return objects(value)
 
 
-def _known_role(packed: Packed, key: Key, entry: Entry, old: Role | None) -> Role | None:
+def _known_role(packed: Packed, key: Key, entry: Entry, sets: Container[SetKey | None]) -> Role | None:
     """The role from a declaration, from the field that is replaced, or from a known name."""
-    value, field, schema = entry.value, entry.field, packed.schema
+    value, field, schema, old = entry.value, entry.field, packed.schema, packed.schema.roles.get(key)
     if not isinstance(value, Tensor):
         if field and field.level != "graph":
             raise TypeError(f"{field_name(key)} must be a tensor, not a {type(value).__name__}")
@@ -118,15 +158,22 @@ def _known_role(packed: Packed, key: Key, entry: Entry, old: Role | None) -> Rol
         context, dim = (key, schema.stores, schema.heterogeneous), field.dim % value.dim()
         level, targets = level_set(field.level, *context), target_sets(field.points_to, *context)
         lanes = () if len(targets) < 2 else (len(targets), 1) if dim else (1, len(targets))
-        role = Role(level, dim, entry.by_name.form, targets, lanes, "markers" if targets else "", declared=True)
+        form = entry.by_name.form if level == GRAPH else "rows"
+        role = Role(level, dim, form, targets, lanes, "markers" if targets else "", declared=True)
     elif old is not None and old.form in TENSOR_FORMS:
         role = old if old.form != "number" or value.dim() == 1 else old._replace(form="rows")
-    elif named := named_set(key, schema.heterogeneous):
+        column = packed.columns[key]
+        is_counted = role.points_to and not role.bounds and column.dtype in (torch.int64, torch.int32)
+        if is_counted and not strays(column, old, packed.segments).any():
+            role = role._replace(bounds="error")  # its class chose the increment, and so far it was an index
+    elif named := named_set(key, schema.heterogeneous, sets):
         role = entry.by_name._replace(set=named)
+    elif "edge_index" in key[1] and entry.by_name.points_to and len(key) == value.dim() == 2:
+        role = entry.by_name._replace(set=fresh_set(key, packed.segments), bounds="error")
     else:
         return None
     for target in role.points_to:
-        if target not in packed.segments:
+        if target not in sets:
             raise ValueError(f"{field_name(key)} points to {target[0]!r}, but the batch has no such set")
     lanes_wanted = 2 if key[1] == "edge_index" else len(role.points_to)
     if lanes_wanted > 1 and role.points_to and (value.dim() != 2 or value.shape[1 - role.dim] != lanes_wanted):
@@ -169,7 +216,7 @@ def _role_by_rows(packed: Packed, key: Key, value: Tensor, entry: Entry, known: 
             return known
         raise ValueError(f"The batch has no set {known.set[0]!r}, and only an index, with points_to=, can start one")
     rows, store = value.shape[role.dim], key[0]
-    sets = [each for each in packed.segments if each[1] == store or each == GRAPH]
+    sets = [each for each in packed.segments if each == GRAPH or (each[1] == store and role.form == "rows")]
     fits = [each for each in sets if packed.segments[each].total == rows]
     if len(fits) == 1:
         return role._replace(set=fits[0])
@@ -212,16 +259,20 @@ def _regroup(packed: Packed, key: Key, value: Tensor, role: Role) -> tuple[Packe
 
 def refuse_unseen_order(name: str, rows: Tensor, set_key: SetKey) -> None:
     if not torch.equal(rows, rows[:1].expand_as(rows)):
-        raise ValueError(
-            f"The {set_name(set_key)} were regrouped by graph when their index was assigned, so the rows of "
-            f"{name} may be in the wrong order. Give the index and its fields to set_fields() at once, or "
-            f"compute {name} from the index as the batch now returns it."
-        )
+        raise _unseen_order(name, set_key)
+
+
+def _unseen_order(name: str, set_key: SetKey) -> ValueError:
+    return ValueError(
+        f"The {set_name(set_key)} were regrouped by graph when their index was given, so {name} may count on "
+        f"the wrong order. Give the index and its fields at once, as set_fields() does, or compute {name} from "
+        f"the index as the batch now returns it."
+    )
 
 
 def undecided(key: Key, role: Role) -> ValueError:
     """The error for an edit whose result depends on a guess."""
-    chosen = (role.set,) * role.guessed + (() if role.bounds else role.points_to)
+    chosen = (role.set,) * role.guessed + (() if role.bounds == "warning" or key[1] == "edge_index" else role.points_to)
     sets = " or the ".join(map(set_name, dict.fromkeys((*chosen, *role.rivals))))
     return ValueError(
         f"{field_name(key)} could go with the {sets}, and this edit depends on which. "

@@ -53,8 +53,14 @@ def declared(fields: Fields | None, key: Key) -> Field | None:
     if fields:
         for name in _spellings(key):
             if name in fields:
-                return fields[name]
+                return unless_restated(key, fields[name])
     return None
+
+
+def unless_restated(key: Key, field: Field | None) -> Field | None:
+    """`Field("edge")` for `edge_index` says nothing new, and must not make it a field that is not shifted."""
+    restated = key[1:] == ("edge_index",) and isinstance(field, Field) and field.level == "edge" and not field.points_to
+    return None if restated else field
 
 
 def check_declarations(fields: Fields | None, keys: Iterable[Key]) -> None:

@@ -152,6 +152,16 @@ def as_integers(key: Key, values: Tensor) -> Tensor:
     return whole
 
 
+def renumbered(values: Tensor, role: Role, orders: Mapping[SetKey, Tensor | None]) -> Tensor:
+    """A batch-wide index, after the rows of the sets that it points to were taken in these `orders`."""
+    for lane, target in enumerate(role.points_to):
+        if (order := orders.get(target)) is not None:
+            flags = [values.new_full((1,), at == lane, dtype=torch.bool) for at in range(len(role.points_to))]
+            mine = along_rows(flags, values, role.dim) & (values >= 0) & (values < len(order))
+            values = torch.where(mine, order.argsort().to(values)[(values * mine).long()], values)
+    return values
+
+
 def group_rows(
     key: Key, values: Tensor, role: Role, segments: Mapping[SetKey, Segments]
 ) -> tuple[Tensor, Tensor | None]:

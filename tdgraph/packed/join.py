@@ -126,7 +126,7 @@ def _draft(key: Key, parts: Sequence[Packed], numbers: list[int]) -> Draft | Non
     targets: list[SetKey | np.ndarray] = list(role.points_to)
     for lane, target in enumerate(role.points_to):
         agreed = all(other.points_to == role.points_to for _, other in having) and target[0] in MAIN_LEVELS
-        if not (agreed or role.bounds):
+        if not (agreed or role.declared):
             counted = [own.points_to[lane] if own and lane < len(own.points_to) else None for own in roles]
             targets[lane] = np.concatenate([_part_lengths(part, own) for part, own in zip(parts, counted)])
     # Only a declaration must fit the other parts. A role that came from a name or a shape gives way.

@@ -11,8 +11,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tdgraph.ops.segments import Segments, offsets_of, upload
+from tdgraph.ops.segments import Segments, host_offsets, offsets_of, upload
+from tdgraph.packed.edit import undecided
 from tdgraph.packed.model import GRAPH, Key, Packed, Role, Schema, SetKey, field_name, objects, set_name
+from tdgraph.packed.roles import same
 
 Size = int | Mapping[Any, int] | None
 
@@ -31,7 +33,25 @@ class Padding:
             for each in size.values() if isinstance(size, Mapping) else [size or 0]:
                 if not hasattr(each, "__index__") or operator.index(each) < 0:
                     raise ValueError(f"The size to pad {set_name((level, None))} to must be a count, not {each!r}")
+        self._sets: dict[Key, tuple[SetKey, ...]] = {}  # of each field, and those that it points to
         self._schemas: tuple[Schema, Schema] | None = None
+
+    def as_before(self, packed: Packed) -> Packed:
+        """`packed` with each guessed field in the set that it had in earlier batches, so that its shape holds."""
+        roles, segments = {}, dict(packed.segments)
+        for key, role in packed.schema.roles.items():
+            if role.declared or (role.rivals and role.set != GRAPH and key not in self._sets):
+                continue
+            now = (role.set, *role.points_to)
+            before = self._sets.setdefault(key, now)
+            for then, found in zip(before, now):
+                if then not in segments:
+                    segments[then] = Segments(packed.offsets(found), packed.device)
+                if not same(host_offsets(segments[then]), packed.offsets(found)):
+                    raise undecided(key, role._replace(guessed=True, set=found, rivals=(then,)))
+            if len(before) == len(now):
+                roles[key] = role._replace(set=before[0], points_to=before[1:], rivals=())
+        return packed.updated(roles, segments=segments)
 
     def _targets(self, sets: Mapping[SetKey, int]) -> dict[SetKey, int]:
         targets: dict[SetKey, int] = {}
@@ -50,6 +70,9 @@ class Padding:
     def lengths(self, schema: Schema, totals: Mapping[SetKey, int]) -> dict[SetKey, np.ndarray]:
         """The sizes of the padding graphs, for a batch with `totals` rows in each set."""
         targets = self._targets(totals)
+        for key, role in schema.roles.items():
+            if role.rivals and role.set != GRAPH and not targets.keys().isdisjoint((role.set, *role.rivals)):
+                raise undecided(key, role)
         count = targets.get(GRAPH, totals[GRAPH] + 1) - totals[GRAPH]
         lengths = {key: np.zeros(count, np.int64) for key in totals}
         for key, size in targets.items():

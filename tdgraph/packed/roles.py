@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from tdgraph.packed.model import EDGE, GRAPH, Key, Role, Schema, SetKey, field_name, own_set, set_name, steps
+from tdgraph.packed.model import EDGE, GRAPH, Key, Packed, Role, Schema, SetKey, field_name, own_set, set_name, steps
 
 # The names from which PyG reads the number of nodes, in its order of preference after these: any with "node".
 NODE_NAMES = frozenset({"x", "feat", "pos", "batch", "node_type", "n_id", "tf"})
@@ -39,13 +39,13 @@ def same(a: np.ndarray, b: np.ndarray) -> bool:
     return a is b or a.tobytes() == b.tobytes()
 
 
-def named_set(key: Key, heterogeneous: bool) -> SetKey | None:
-    """The set that a field's name suggests."""
+def named_set(key: Key, heterogeneous: bool, existing: Container[SetKey | None] = ()) -> SetKey | None:
+    """The set that a field's name suggests. `edge_label` goes with the edges unless its own set is `existing`."""
     store, name = key[:2]
     if len(key) > 2 or not isinstance(name, str) or (heterogeneous and store is None):
         return None
     has_nodes, has_edges = not isinstance(store, tuple), not isinstance(store, str)
-    if has_edges and name.startswith("edge_label"):
+    if has_edges and name.startswith("edge_label") and ("index" in name or ("edge_label", store) in existing):
         return ("edge_label", store)
     if store is None and name == "face":
         return ("face", None)
@@ -57,6 +57,9 @@ def named_set(key: Key, heterogeneous: bool) -> SetKey | None:
 def decide(drafts: Sequence[Draft], sizes: Lengths, heterogeneous: bool) -> tuple[dict[Key, Role], Lengths]:
     """The role of each draft, and the sizes of every set. `sizes` has GRAPH and the nodes, at least."""
     sizes, roles = dict(sizes), {}
+    for draft in drafts:  # the edges are those of `edge_index`, whatever else claims to be on them
+        if draft.key[1:] == ("edge_index",) and draft.lengths is not None and not draft.role.declared:
+            sizes.setdefault(named_set(draft.key, heterogeneous) or GRAPH, draft.lengths)
     for draft in drafts:
         if draft.lengths is None:
             roles[draft.key] = draft.role
@@ -67,7 +70,7 @@ def decide(drafts: Sequence[Draft], sizes: Lengths, heterogeneous: bool) -> tupl
     ragged = [(draft, draft.lengths) for draft in drafts if draft.lengths is not None and not draft.role.declared]
     ragged.sort(key=lambda pair: (pair[0].key[1] != "edge_index", not pair[0].targets))
     for draft, lengths in ragged:
-        named = named_set(draft.key, heterogeneous)
+        named = named_set(draft.key, heterogeneous, sizes)
         if named is not None:
             may_start = named[0] != "edge" or draft.key[1] in EDGE_NAMES
             if same(sizes.setdefault(named, lengths) if may_start else sizes.get(named, lengths[:0]), lengths):
@@ -89,6 +92,19 @@ def _check_rows(draft: Draft, lengths: np.ndarray, expected: np.ndarray) -> None
             f"{field_name(draft.key)} of graph {graph} has {lengths[graph]} entries along dimension "
             f"{draft.role.dim}, but that graph has {expected[graph]} {set_name(draft.role.set)}"
         )
+
+
+def check_named(packed: Packed, key: Key, among: Container[SetKey]) -> None:
+    """Raise if a field such as `pos` or `edge_attr` was batched as PyG does, but does not fit its set, one `among`."""
+    role, named = packed.schema.roles[key], named_set(key, packed.schema.heterogeneous)
+    if (
+        named is not None
+        and named in among
+        and key[1] in NODE_NAMES | EDGE_NAMES
+        and role.form == "rows"
+        and not role.declared
+    ):
+        _check_rows(Draft(key, None, role._replace(set=named)), packed.lengths(role.set), packed.lengths(named))
 
 
 def _guess(draft: Draft, lengths: np.ndarray, sizes: Lengths, shared: list[SetKey]) -> Role:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence, Set
 from typing import Any
 
 import numpy as np
@@ -22,6 +22,7 @@ def positions(indices: Any) -> np.ndarray:
     """Numbers of graphs as an int64 array."""
     if isinstance(indices, range):
         return np.arange(indices.start, indices.stop, indices.step, dtype=np.int64)
+    indices = list(indices) if isinstance(indices, (Set, Iterator)) else indices
     array = np.asarray(indices.cpu() if isinstance(indices, Tensor) else indices)
     if array.size and array.dtype.kind not in "iu":
         raise TypeError(f"Graphs are numbered by integers, not by {array.dtype}")

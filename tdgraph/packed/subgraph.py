@@ -12,6 +12,7 @@ from tdgraph.ops.segments import Segments
 from tdgraph.packed.edit import refuse_unseen_order, tidy, undecided
 from tdgraph.packed.indices import along_rows, shift, strays
 from tdgraph.packed.model import NOTES, Key, Packed, Role, SetKey, field_name, set_name
+from tdgraph.packed.roles import check_named
 
 
 def as_mask(chosen: Tensor, packed: Packed, set_key: SetKey, unseen: frozenset[SetKey]) -> Tensor:
@@ -48,6 +49,7 @@ def keep_rows(packed: Packed, masks: Mapping[SetKey, Tensor]) -> Packed:
                     if role.set not in masks or (masks[role.set] & ~stays).any():
                         masks[role.set], changed = masks.get(role.set, stays) & stays, True
     for key, role in roles.items():
+        check_named(packed, key, masks)
         _refuse_doubt(packed, key, role, masks)
 
     segments, numbers = {}, {}

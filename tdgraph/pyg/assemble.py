@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 from torch import Tensor
@@ -11,7 +11,7 @@ from torch_geometric.data import HeteroData
 from tdgraph.ops.segments import CPU, Segments, offsets_of
 from tdgraph.packed.field import Field, Fields, check_declarations, declared, level_set, target_sets
 from tdgraph.packed.indices import as_integers
-from tdgraph.packed.model import GRAPH, TENSOR_FORMS, Packed, Schema, Store, field_name
+from tdgraph.packed.model import GRAPH, TENSOR_FORMS, Key, Packed, Role, Schema, Store, field_name
 from tdgraph.packed.roles import Draft, Lengths, decide, main_sets
 from tdgraph.pyg.rules import Unsupported
 
@@ -28,6 +28,8 @@ def assemble(
         field = declared(fields, draft.key)
         if field and draft.role.form not in ("notes", "count"):
             _declare(draft, field, stores, heterogeneous)
+    drafts = drafts + _count_declared_nodes(drafts, nodes)
+    for draft in drafts:
         if draft.targets:
             _settle_index(draft, nodes)
         if isinstance(draft.values, Tensor) and not draft.values.is_cpu:
@@ -38,6 +40,22 @@ def assemble(
         sizes.setdefault(key, np.zeros(count, np.int64))
     segments = {key: Segments(offsets_of(lengths), device) for key, lengths in sizes.items()}
     return Packed(schema, segments, {draft.key: draft.values for draft in drafts if draft.values is not None})
+
+
+def declares_nodes(fields: Fields | None, keys: Iterable[Key]) -> bool:
+    """Whether one of `keys` is declared a field of the nodes. Their number then need not be guessed."""
+    return any(field.level == "node" for key in keys if (field := declared(fields, key)))
+
+
+def _count_declared_nodes(drafts: list[Draft], nodes: Lengths) -> list[Draft]:
+    """Add to `nodes` what only declarations tell, and return a `num_nodes` for each, from which PyG can tell it."""
+    counts = []
+    for draft in drafts:
+        if draft.role.declared and draft.role.set[0] == "node" and draft.role.set not in nodes:
+            assert draft.lengths is not None
+            nodes[draft.role.set] = draft.lengths
+            counts.append(Draft((draft.role.set[1], "num_nodes"), None, Role(form="count")))
+    return counts
 
 
 def _declare(draft: Draft, field: Field, stores: tuple[Store, ...], heterogeneous: bool) -> None:

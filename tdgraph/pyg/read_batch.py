@@ -19,7 +19,7 @@ from torch_geometric.data import HeteroData
 from tdgraph.internals import pyg
 from tdgraph.ops.segments import Segments, offsets_of
 from tdgraph.packed.field import Field, Fields, declared, level_set, target_sets
-from tdgraph.packed.indices import along_rows, as_integers, group_rows, unshift
+from tdgraph.packed.indices import along_rows, as_integers, group_rows, renumbered, unshift
 from tdgraph.packed.model import GRAPH, NOTES, Key, Packed, Role, SetKey, Store, field_name, objects, own_set, set_name
 from tdgraph.packed.roles import Draft, Lengths, named_set, same
 from tdgraph.pyg import rules, special
@@ -28,9 +28,13 @@ from tdgraph.pyg.read_storage import leaves
 from tdgraph.pyg.write import Declarations, MarkedIncrements
 
 
-def read_batch(batch: Any, fields: Fields | None = None) -> Packed:
-    """The graphs of `batch`. Fields that are no index share its memory."""
-    return _BatchReader(batch, fields).read()
+def read_batch(batch: Any, fields: Fields | None = None, regrouped: set[SetKey] | None = None) -> Packed:
+    """The graphs of `batch`, sharing the fields that are no index. `regrouped` gains the sets whose rows moved."""
+    reader = _BatchReader(batch, fields)
+    packed = reader.read()
+    if regrouped is not None:
+        regrouped.update(reader.orders)
+    return packed
 
 
 def lengths_of(vector: Tensor, name: str, count: int = 0) -> np.ndarray:
@@ -77,7 +81,10 @@ class _BatchReader:
     def _node_lengths(storage: Any) -> np.ndarray | None:
         vector, ptr = storage.get("batch"), storage.get("ptr")
         if isinstance(vector, Tensor):
-            return lengths_of(vector, "batch", len(ptr) - 1 if isinstance(ptr, Tensor) else 0)
+            lengths = lengths_of(vector, "batch")
+            # Only `ptr` knows of empty graphs at the end, but an edit may have left it stale.
+            padded = np.pad(lengths, (0, max(len(ptr) - 1 - len(lengths), 0))) if isinstance(ptr, Tensor) else lengths
+            return padded if padded is not lengths and np.array_equal(offsets_of(padded), ptr.cpu()) else lengths
         if not isinstance(ptr, Tensor):
             return None
         return checked_lengths(ptr)
@@ -197,6 +204,7 @@ class _BatchReader:
             self._take_increments(draft, incs, field)
         elif targets:
             self.shifted.append(key)
+            draft.values = renumbered(draft.values, role._replace(points_to=targets), self.orders)
             if not field:
                 draft.role, draft.targets = role, targets
         elif not field and self._has_increment(draft):
@@ -237,7 +245,7 @@ class _BatchReader:
     def _owner(self, key: Key, field: Field | None) -> SetKey | None:
         if field:
             return level_set(field.level, key, tuple(self.stores), self.heterogeneous)
-        return named_set(key, self.heterogeneous)
+        return named_set(key, self.heterogeneous, self.sizes)
 
     def _find_set(
         self, key: Key, rows: int, field: Field | None, owner: SetKey | None, recorded: Any, is_index: bool
@@ -279,7 +287,7 @@ class _BatchReader:
             return np.full(self.count, rows, np.int64), None
         if not role.points_to or any(key not in self.sizes for key in role.points_to):
             raise self._no_split(draft.key, "points to rows whose graphs are unknown")
-        values = as_integers(draft.key, draft.values)
+        values = renumbered(as_integers(draft.key, draft.values), role, self.orders)
         segments = {key: Segments(offsets_of(self.sizes[key]), values.device) for key in role.points_to}
         lengths, order = group_rows(draft.key, values, role, segments)
         return lengths.cpu().numpy(), order

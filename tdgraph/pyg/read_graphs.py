@@ -18,7 +18,7 @@ from tdgraph.packed.join import concatenate, rows_of
 from tdgraph.packed.model import NOTES, Item, Key, Packed, Role, Store, field_name, objects, own_set
 from tdgraph.packed.roles import Draft, Lengths, node_anchor
 from tdgraph.pyg import rules, special
-from tdgraph.pyg.assemble import assemble
+from tdgraph.pyg.assemble import assemble, declares_nodes
 
 
 def as_graph(sample: Any, number: int) -> Any:
@@ -86,6 +86,8 @@ class Reader:
         first, storage = mappings[lead], self._storage(lead, store)
         anchor = node_anchor(name for name, value in first.items() if isinstance(value, (Tensor, np.ndarray)))
         explicit = sum(["num_nodes" in mapping for mapping in mappings])
+        if not (anchor or explicit) and declares_nodes(self.fields, [(store, name) for name in first]):
+            return
         counts = None
         try:
             if explicit == len(mappings):

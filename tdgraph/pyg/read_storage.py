@@ -14,12 +14,12 @@ from torch_geometric.data import HeteroData
 from torch_geometric.data.separate import separate
 
 from tdgraph.internals import pyg
-from tdgraph.internals.torch import version
+from tdgraph.internals.torch import is_raw, version
 from tdgraph.packed.field import Fields, declared
 from tdgraph.packed.model import NODE, Item, Key, Role, Store, field_name, objects, own_set
 from tdgraph.packed.roles import Draft, Lengths, node_anchor
 from tdgraph.pyg import rules
-from tdgraph.pyg.assemble import assemble
+from tdgraph.pyg.assemble import assemble, declares_nodes
 from tdgraph.pyg.read_graphs import Reader, read_graphs
 
 
@@ -125,6 +125,8 @@ class Storage:
         counts, own = pyg.node_counts(storage), {draft.key[1]: draft for draft in drafts if len(draft.key) == 2}
         anchor = node_anchor(own)
         sizes: np.ndarray | None
+        if "num_nodes" in storage and "num_nodes" in self._store_slices(store):  # as older data sets have it
+            counts = np.asarray(storage["num_nodes"]).reshape(-1).tolist()
         if counts is not None:
             sizes = np.array(counts[: self._count], np.int64)
             if len(sizes) < self._count or sizes.min() < 0:
@@ -132,6 +134,8 @@ class Storage:
             drafts.append(Draft((store, "num_nodes"), None, Role(form="count")))
         elif anchor and own[anchor].lengths is not None:
             sizes = own[anchor].lengths
+        elif declares_nodes(self._fields, [draft.key for draft in drafts]):
+            return
         elif anchor or "adj" in own or "adj_t" in own:
             sizes = self._reader.nodes.get(own_set(store))
         elif store is None and (index := own.get("edge_index") or own.get("face")):
@@ -167,7 +171,7 @@ def _state(dataset: Any) -> tuple[list[Any], list[Any]]:
         else:
             things.append(value)
             if isinstance(value, Tensor):
-                numbers.append((version(value), value.shape))
+                numbers.append((version(value), value.shape, is_raw(value) and value.data_ptr()))
             elif isinstance(value, np.ndarray):
                 numbers.append(object())  # a write to it leaves no trace
 

@@ -98,7 +98,9 @@ def aim_by_increments(
         return named_role._replace(shift_shape=shape), named
     if not lanes.any() and not shape:
         return role, ()
-    return role._replace(shift_shape=shape), tuple(lanes)
+    holds_edges = "edge_index" in rule_name(key) or named_role.bounds == "error"
+    bounded = holds_edges and role.form == "rows" and (lanes >= 0).all() and lanes.any(1).all()
+    return role._replace(shift_shape=shape, bounds="error" if bounded else ""), tuple(lanes)
 
 
 class Unsupported(ValueError):

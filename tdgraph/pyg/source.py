@@ -15,7 +15,7 @@ from tdgraph.internals import pyg
 from tdgraph.packed import memory
 from tdgraph.packed.field import Fields, as_field, check_declarations, declared
 from tdgraph.packed.indices import check_indices
-from tdgraph.packed.model import GRAPH, NODE, Packed, Role
+from tdgraph.packed.model import GRAPH, NODE, Packed, Role, SetKey
 from tdgraph.packed.roles import Draft
 from tdgraph.packed.select import positions, select, wrapped
 from tdgraph.pyg.assemble import assemble
@@ -59,6 +59,11 @@ def _holds_several(data: Any) -> bool:
     return isinstance(data, Batch) or any(isinstance(store.get("batch"), Tensor) for store in data.stores)
 
 
+def as_pyg(source: Any) -> Any:
+    """A mapping, or an object with `to_dict()`, as a PyG object. With a `batch` vector, that holds several graphs."""
+    return as_graph(source, 0) if is_one_graph(source) else source
+
+
 def is_packed(source: Any) -> bool:
     """Whether `source` can be read without visiting its graphs."""
     return isinstance(source, BaseData) or not why_not_packed(source)
@@ -75,12 +80,12 @@ def samples(source: Any) -> Iterator[Any]:
     return iter(source)
 
 
-def read(source: Any, fields: Fields | None = None) -> Packed:
+def read(source: Any, fields: Fields | None = None, regrouped: set[SetKey] | None = None) -> Packed:
     """One graph, something that `is_packed`, or a list of graphs; with the indices checked."""
     if is_one_graph(source):
         packed = read_graphs([as_graph(source, 0)], fields)
     elif isinstance(source, BaseData):
-        packed = read_batch(source, fields)
+        packed = read_batch(source, fields, regrouped)
     elif isinstance(source, list):
         packed = read_graphs([as_graph(sample, number) for number, sample in enumerate(source)], fields)
     else:

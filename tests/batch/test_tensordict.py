@@ -126,3 +126,33 @@ def test_writes_through_a_leaf_reach_the_pyg_side():
     batch.nodes["x"].mul_(2)
     batch.edges["edge_index"].values()[2, 0] = 0
     assert batch.x.sum() == 126 and batch.edge_index[0].tolist() == [0, 2, 2]
+
+
+def test_set_and_update():
+    batch = collate([A(), B()]).set("y", torch.ones(2)).set(("graphs", "y"), torch.zeros(2)).update({"n": ["a", "b"]})
+    assert (batch.y.tolist(), batch.n) == ([0, 0], ["a", "b"])
+    parent = TensorDict(graphs=collate([A(), B()]), batch_size=[2])
+    parent.update({"graphs": collate([B(), A()])})
+    assert_holds(parent["graphs"], [B(), A()])
+    with pytest.raises(ValueError, match="lacks 'y', 'n'"):
+        batch.update(parent["graphs"])
+    for attempt in (lambda: parent.apply_(lambda leaf: leaf * 2), lambda: parent.update_(parent.clone())):
+        with pytest.raises(NotImplementedError):
+            attempt()
+    assert_holds(parent["graphs"], [B(), A()])
+
+
+@pytest.mark.parametrize(
+    "through",
+    [lambda batch: batch.apply(lambda leaf: leaf * 1), lambda batch: TensorDict({"g": batch}, [2]).to("cpu")["g"]],
+)
+def test_second_derivatives_through_the_leaves(through):
+    batch = collate([A(), B()])
+    x = batch.x.requires_grad_()
+    (slope,) = torch.autograd.grad(through(batch).x.pow(3).sum(), x, create_graph=True)
+    torch.testing.assert_close(torch.autograd.grad(slope.square().sum(), x)[0], 36 * x**3)
+
+
+def test_a_parent_moves_sparse_fields():
+    batch = collate([A(adj_t=torch.eye(2).to_sparse()), B(adj_t=torch.eye(3).to_sparse())])
+    assert TensorDict({"g": batch}, [2]).to("meta")["g"][0].to_pyg().adj_t.is_meta

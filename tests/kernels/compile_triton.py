@@ -11,12 +11,13 @@ import subprocess
 import sys
 import tempfile
 
+import numpy as np
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime import JITFunction, driver
 
-from tdgraph.kernels import stats
+from tdgraph.kernels import gather, stats
 
 
 class AbsentGpu:
@@ -68,3 +69,8 @@ if __name__ == "__main__":
         found = segments.reduce(x, ptr, jobs[job], x)
         grads = {stat: value for stat, value in found.items() if stat not in (stats.MAX_TIES, stats.MIN_TIES)}
         segments.spread(x, ptr, found, grads, x.shape, dtype, x)
+
+    case = {"job": "gather", "width": None}
+    column = gather.Column([torch.zeros(2, 9, dtype=torch.int64)], 1, 0, (0,))
+    plan = gather.Plan([[np.array([0, 9])]], [column], torch.device("cpu"), "triton")
+    plan.copy(*plan.locate(np.array([0])), [torch.int64], [0])

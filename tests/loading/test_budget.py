@@ -116,3 +116,20 @@ def test_sizes_from_every_source(source):
 def test_bad_arguments(options):
     with pytest.raises(ValueError):
         BudgetSampler(molecules(), **options)
+
+
+def test_a_look_at_one_batch_keeps_the_ranks_together():
+    dataset = InMemory(molecules(40))
+    loaders = [
+        DataLoader(dataset, batch_sampler=BudgetSampler(dataset, 20, shuffle=True, num_replicas=2, rank=rank))
+        for rank in range(2)
+    ]
+    next(iter(loaders[0]))
+    epochs = [[y for loader in loaders for batch in loader for y in batch.y.tolist()] for _ in range(2)]
+    assert epochs[0] != epochs[1] and sorted(epochs[0]) == sorted(epochs[1]) == list(range(40))
+
+
+@pytest.mark.parametrize("source", [InMemory, list])
+def test_a_limit_on_what_cannot_be_counted(source):
+    with pytest.raises(ValueError, match="max_edges would limit nothing"):
+        BudgetSampler(source([Data(x=torch.ones(3, 1))] * 2), max_edges=6)

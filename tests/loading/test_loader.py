@@ -2,6 +2,7 @@
 
 import collections
 import pickle
+from unittest import mock
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from torch_geometric.data import Batch, Data, Dataset, TemporalData
 from torch_geometric.loader import DataLoader as PygLoader
 
 from tdgraph import DataLoader, Field, GraphBatch, collate
+from tdgraph.loading.prefetch import Prefetch
 from tests.graphs import (
     KINDS,
     A,
@@ -279,11 +281,39 @@ def test_a_loader_can_be_pickled_and_nested():
 
 
 def set_transform(worker):
-    get_worker_info().dataset.transform = jitter
+    dataset = get_worker_info().dataset
+    (dataset.dataset if isinstance(dataset, Subset) else dataset).transform = jitter
 
 
 def test_worker_init_fn_reaches_the_data_set():
-    assert_like_pyg(InMemory(molecules()), "gather", num_workers=1, worker_init_fn=set_transform)
+    for dataset in (InMemory(molecules()), Subset(InMemory(molecules()), [3, 1, 2])):
+        assert_like_pyg(dataset, "gather", num_workers=1, worker_init_fn=set_transform)
+
+
+def test_num_nodes_with_slices_of_its_own():
+    dataset = InMemory([Data(edge_index=torch.tensor([[0], [1]]))] * 2)
+    dataset._data.num_nodes, dataset.slices["num_nodes"] = torch.tensor([5, 5]), torch.arange(3)
+    (batch,) = DataLoader(dataset, 2)
+    assert batch.edge_index.tolist() == [[0, 5], [1, 6]] and batch.ptr.tolist() == [0, 5, 10]
+
+
+def test_odd_containers_and_late_options():
+    (batch,) = DataLoader(InMemory([A(), B()]), batch_sampler=[{1}])
+    assert batch.num_nodes == 3
+    loader = DataLoader([A()], collate_fn=lambda graphs: collections.OrderedDict(x=graphs[0].x), device="meta")
+    assert next(iter(loader))["x"].is_meta
+    with pytest.raises(ValueError, match="pad_to cannot be changed"):
+        loader.pad_to = {"nodes": 9}
+
+
+def test_prefetching_goes_on_after_an_error(monkeypatch):
+    for name in ("Stream", "stream", "current_stream"):
+        monkeypatch.setattr(torch.cuda, name, mock.MagicMock())
+    items = Prefetch(map(lambda at: (at, 6 // at), [3, 0, 2]), torch.device("cuda"))
+    assert next(items) == (3, 2)
+    with pytest.raises(ZeroDivisionError):
+        next(items)
+    assert list(items) == [(2, 3)]
 
 
 @pytest.mark.parametrize("source", [InMemory, list])

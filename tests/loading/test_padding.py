@@ -3,7 +3,7 @@ import torch
 from torch._dynamo.testing import CompileCounter
 from torch_geometric.nn import GINConv
 
-from tdgraph import BudgetSampler, DataLoader, collate, nn
+from tdgraph import BudgetSampler, DataLoader, Field, collate, nn
 from tests.graphs import (
     CITES,
     KINDS,
@@ -14,6 +14,7 @@ from tests.graphs import (
     assert_same,
     assert_same_value,
     citation,
+    graph,
     molecules,
     sample,
 )
@@ -56,7 +57,7 @@ def test_the_loader_pads_as_a_batch_does(kind, source, every_gather):
     dataset, sizes = source(sample(kind)), {"nodes": 50, "edges": 40, "graphs": 7}
     for output in ("pyg", "graph_batch"):
         for at, batch in enumerate(DataLoader(dataset, 4, pad_to=sizes, output=output)):
-            expected = collate(dataset[4 * at : 4 * at + 4]).pad_to(**sizes)
+            expected = collate(dataset)[4 * at : 4 * at + 4].pad_to(**sizes)
             assert expected.validate()
             assert_same(batch if output == "pyg" else batch.to_pyg(), expected.to_pyg())
 
@@ -92,3 +93,34 @@ def test_a_training_run_compiles_once(output, pad_to, allowed):
     for batch in [*loader, *loader]:
         torch.testing.assert_close(compiled(batch), loss(batch))
     assert counter.frame_count <= allowed
+
+
+@pytest.mark.parametrize("source", [InMemory, list])
+def test_a_guess_never_changes_a_shape(source):
+    def shapes(sizes, **options):
+        graphs = [graph([0] * size, [(0, 0)], w=torch.ones(3)) for size in sizes]
+        loader = DataLoader(source(graphs), pad_to={"nodes": 10, "edges": 16}, **options)
+        return [len(batch.w) for batch in loader]
+
+    assert shapes([4, 3, 5]) == [3, 3, 3]
+    assert shapes([3, 3], fields={"w": Field("node")}) == [10, 10]
+    if source is list:
+        with pytest.raises(ValueError, match="'w' could go with"):
+            shapes([3, 4])
+    rings = [graph([1, 2], [(0, 1), (1, 0)], w=torch.arange(2))] * 2
+    with pytest.raises(ValueError, match="'w' could go with the nodes or the edges"):
+        list(DataLoader(source(rings), pad_to={"nodes": 10, "edges": 16}))
+
+
+@pytest.mark.parametrize("output", ["pyg", "graph_batch"])
+def test_a_short_last_batch_compiles_nothing_with_dynamic_shapes(output):
+    counter = CompileCounter()
+    torch.compiler.reset()
+
+    @torch.compile(fullgraph=True, backend=counter, dynamic=True)
+    def pooled(batch):
+        h = batch.x[batch.edge_index[0]].sum() * batch.x
+        return batch.pool(h) if output == "graph_batch" else nn.global_add_pool(h, batch.batch, len(batch.y))
+
+    assert [len(pooled(batch)) for batch in DataLoader(InMemory(molecules(85)), 25, output=output)] == [25, 25, 25, 10]
+    assert counter.frame_count <= 2

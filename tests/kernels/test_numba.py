@@ -1,0 +1,100 @@
+"""The CPU kernels among threads and processes, and where they are installed."""
+
+import multiprocessing
+import os
+import shutil
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+import torch
+
+import tdgraph
+from tdgraph import ops
+from tdgraph.disk.files import map_bytes
+
+
+def pooled(seed=0):
+    """Large enough for threads, with one segment that several of them share."""
+    x = torch.randn(9000, 32, generator=torch.Generator().manual_seed(seed), requires_grad=True)
+    ptr = torch.tensor([0, 3, 3, 7000, 7050, 9000])
+    results = (*ops.segment_reduce(x, ptr, ("sum", "max", "var", "logsumexp")), ops.segment_softmax(x, ptr))
+    gradient = torch.autograd.grad(results, x, [each.detach() for each in results])
+    return [each.detach().numpy().tobytes() for each in (*results, *gradient)]
+
+
+@pytest.fixture
+def two_threads():
+    before = torch.get_num_threads()
+    torch.set_num_threads(2)
+    yield
+    torch.set_num_threads(before)
+
+
+def test_the_thread_count_changes_no_bit_and_is_kept(two_threads):
+    results = []
+    for count in (2, 1, 3):
+        torch.set_num_threads(count)
+        results.append(pooled())
+        assert torch.get_num_threads() == count
+    assert results[0] == results[1] == results[2]
+
+
+def test_from_several_python_threads(two_threads):
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(pooled, range(8))) == list(map(pooled, range(8)))
+
+
+def total():
+    return ops.segment_reduce(torch.from_numpy(VALUES), torch.tensor([0, len(VALUES)])).tolist()
+
+
+VALUES = torch.rand(9000, 32).numpy()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="forks")
+def test_before_and_after_a_fork(two_threads):
+    before = total()
+    with multiprocessing.get_context("fork").Pool(1) as pool:
+        assert pool.apply_async(total).get(60) == before
+    assert total() == before
+
+
+def test_more_than_2_to_the_31_elements(tmp_path):
+    rows, path = 2**25 + 9, tmp_path / "hole"
+    path.touch()
+    os.truncate(path, rows * 256)
+    x = map_bytes(path, rows * 256).view(torch.float32).view(rows, 64)
+    path.unlink()
+    x[-20:] = torch.randn(20, 64)
+    total, top = ops.segment_reduce(x, torch.tensor([rows - 20, rows - 5, rows]), ("sum", "max"))
+    torch.testing.assert_close(total, torch.stack([x[-20:-5].sum(0), x[-5:].sum(0)]))
+    assert torch.equal(top[1], x[-5:].amax(0))
+
+
+SCRIPT = """
+import sys
+sys.modules["triton"] = sys.modules["torch_scatter"] = None
+import torch, torch_geometric
+from torch_geometric.data import Data
+before = "numba" in sys.modules
+import tdgraph
+assert ("numba" in sys.modules) == before and not any("kernels.numba" in name for name in sys.modules)
+assert tdgraph.__file__.startswith(sys.argv[1])
+graphs = tdgraph.collate([Data(x=torch.ones(count, 1)) for count in (2, 3)])
+print(graphs[[1, 0]].ptr.tolist())
+"""
+
+
+def test_without_a_writable_cache_and_without_the_optional_packages(tmp_path):
+    shutil.copytree(Path(tdgraph.__file__).parent, tmp_path / "tdgraph", ignore=shutil.ignore_patterns("__pycache__"))
+    # Permissions do not bind root, but nobody can make a folder where a file is.
+    blocked = tmp_path / "tdgraph" / "kernels" / "__pycache__"
+    blocked.touch()
+    env = {**os.environ, **dict.fromkeys(("NUMBA_CACHE_DIR", "XDG_CACHE_HOME", "HOME"), str(blocked / "none"))}
+    done = subprocess.run(
+        [sys.executable, "-c", SCRIPT, str(tmp_path)], cwd=tmp_path, env=env, capture_output=True, text=True
+    )
+    assert done.stdout == "[0, 3, 5]\n", done.stderr

@@ -1,0 +1,95 @@
+"""What workers cost, and what they leave behind."""
+
+import io
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+import torch
+
+from tdgraph import DataLoader
+from tests.graphs import InMemory, molecule, molecules
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+
+
+def shared_blocks():
+    return [
+        line.split()[0]
+        for line in Path("/proc/self/maps").read_text().splitlines()
+        if "/torch_" in line and "shm" in line
+    ]
+
+
+@pytest.mark.parametrize("source", [list, InMemory])
+def test_one_block_a_batch_with_independent_fields(source):
+    before = len(shared_blocks())
+    batches = list(DataLoader(source(molecules(20)), 5, num_workers=1))
+    assert len(shared_blocks()) == before + len(batches)
+    batch, weight = batches[0], torch.ones(4, requires_grad=True)
+    loss = (batch.x * weight).sum()
+    batch.pos.add_(1)  # would fail the backward pass, if the fields shared a version counter
+    loss.backward()
+    torch.testing.assert_close(weight.grad, batch.x.sum(0))
+    torch.save(batch.to_dict(), file := io.BytesIO())
+    assert torch.equal(torch.load(io.BytesIO(file.getvalue()))["edge_index"], batch.edge_index)
+
+
+def private_kib(pid):
+    fields = dict(line.split(":") for line in Path(f"/proc/{pid}/status").read_text().splitlines())
+    return sum(int(fields[name].split()[0]) for name in ("RssAnon", "RssShmem"))
+
+
+def test_memory_stays_flat():
+    graphs = [molecule(nodes=2000) for _ in range(100)]  # 8 MB an epoch
+    loader = DataLoader(InMemory(graphs), 10, True, num_workers=1, persistent_workers=True, batch_transform=len)
+    children, used = Path(f"/proc/self/task/{os.getpid()}/children"), []
+    others = set(children.read_text().split())
+    for _ in range(25):
+        list(loader)
+        (worker,) = set(children.read_text().split()) - others
+        used.append((private_kib("self") + private_kib(worker), len(os.listdir("/proc/self/fd"))))
+    assert used[-1][0] - used[4][0] < 8000 and used[-1][1] <= used[4][1] + 2
+
+
+def test_an_error_arrives_with_its_cause():
+    def failing(graph):
+        try:
+            return graph.x[100]
+        except IndexError as error:
+            raise LookupError("the transform failed") from error
+
+    with pytest.raises(LookupError, match="(?s)index 100 is out of bounds.*in failing.*the transform failed"):
+        list(DataLoader(InMemory(molecules(), failing), 4, num_workers=1))
+
+
+SCRIPT = """
+import itertools, multiprocessing, signal
+from tdgraph import DataLoader
+from tests.graphs import InMemory, molecules
+signal.signal(signal.SIGINT, signal.default_int_handler)
+endless = itertools.repeat([0, 1, 2])
+for step, batch in enumerate(DataLoader(InMemory(molecules()), batch_sampler=endless, num_workers=2)):
+    if step == 5:
+        print(*(child.pid for child in multiprocessing.active_children()), flush=True)
+"""
+
+
+@pytest.mark.parametrize("send", [os.kill, os.killpg])
+def test_ctrl_c_leaves_no_process(send):
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    root = Path(__file__).parents[2]
+    with subprocess.Popen([sys.executable, "-c", SCRIPT], cwd=root, start_new_session=True, **pipes) as main:
+        try:
+            workers = main.stdout.readline().split()
+            time.sleep(0.1)
+            send(main.pid, signal.SIGINT)
+            errors = main.communicate(timeout=60)[1]
+        finally:
+            main.kill()
+    assert "KeyboardInterrupt" in errors and len(workers) == 2
+    assert not [pid for pid in workers if Path(f"/proc/{pid}").exists()]
