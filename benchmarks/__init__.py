@@ -1,0 +1,1 @@
+"""tdgraph beside its peers: `python -m benchmarks --help`. docs/benchmarks.md has the method and the figures."""
