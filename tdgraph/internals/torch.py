@@ -29,6 +29,16 @@ def is_traced(tensor: Tensor) -> bool:
     return torch._C._len_torch_dispatch_stack() > 0 or torch._C._is_tracing()
 
 
+def is_plain_eager(tensor: Tensor) -> bool:
+    """Whether a dense `tensor` is raw, with no tracer and no transform at work."""
+    return not (is_traced(tensor) or is_transformed() or tensor.is_neg())
+
+
+def bare_apply(function: type[torch.autograd.Function]) -> Any:
+    """`function.apply` for calls that are not transformed, without the 8 µs that it spends on finding that out."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
+
+
 def is_raw(tensor: Tensor) -> bool:
     """Whether the bytes at `tensor.data_ptr()` are its values."""
     return (

@@ -17,7 +17,17 @@ import torch
 from numba import prange
 from torch import Tensor
 
-from tdgraph.kernels.numba_tools import cast, exp, inline, kernel, parallel_kernel, pointer, run_threaded, size_of
+from tdgraph.kernels.memory import empty
+from tdgraph.kernels.numba_tools import (
+    cast,
+    exp,
+    inline,
+    kernel,
+    parallel_kernel,
+    pointer,
+    run_threaded,
+    size_of,
+)
 from tdgraph.kernels.stats import (
     BUILDS_ON,
     CENTRE,
@@ -40,9 +50,10 @@ PIECE_ELEMENTS = 16384
 PIECE_ROWS = 256  # at least, however wide the rows are
 THREADED_ELEMENTS = 1 << 17  # below this, waking threads costs more than it saves
 NARROW = 8  # below this width, a loop along a column beats a loop along a row
+WIDE = 128  # from this width, four rows at once are too far apart for the processor to read ahead
 
 START, STOP, SEGMENT, FIRST, LENGTH = range(5)  # a piece: its rows, its segment and that one's rows
-_ZERO = {torch.float32: np.float32(0), torch.float64: np.float64(0)}
+ZERO = {torch.float32: np.float32(0), torch.float64: np.float64(0)}
 
 
 @kernel
@@ -81,7 +92,7 @@ def _share(pieces: Any, thread: int, threads: int) -> int:
 
 
 @inline
-def _finite(value: Any) -> Any:
+def finite(value: Any) -> Any:
     return value if abs(value) < np.inf else cast(0, value)
 
 
@@ -102,12 +113,12 @@ def _step(stat: int, total: Any, x: Any, i: int, a: Any, b: Any, c: int) -> Any:
     if stat == VAR:
         return total + (value - a[c] - b[c]) * (value - a[c] - b[c])
     if stat == SUMEXP:
-        return total + exp(value - _finite(a[c]))
+        return total + exp(value - finite(a[c]))
     return total + value * a[i]
 
 
 @inline
-def _fold(stat: int, out: Any, x: Any, rows: int, width: int, a: Any, b: Any, initial: Any) -> None:
+def fold(stat: int, out: Any, x: Any, rows: int, width: int, a: Any, b: Any, initial: Any) -> None:
     """out[c] = `stat` over column c of the `rows` rows at `x`."""
     if width < NARROW:
         for c in range(width):
@@ -118,14 +129,15 @@ def _fold(stat: int, out: Any, x: Any, rows: int, width: int, a: Any, b: Any, in
         return
     for c in range(width):
         out[c] = initial
-    for r in range(rows // 4):  # four rows a sweep: `out` is loaded and stored a quarter as often
+    sweeps = rows // 4 if width < WIDE else 0
+    for r in range(sweeps):  # four rows a sweep: `out` is loaded and stored a quarter as often
         i = 4 * r * width
         for c in range(width):
             total = _step(stat, out[c], x, i + c, a, b, c)
             total = _step(stat, total, x, i + width + c, a, b, c)
             total = _step(stat, total, x, i + 2 * width + c, a, b, c)
             out[c] = _step(stat, total, x, i + 3 * width + c, a, b, c)
-    for r in range(rows - rows % 4, rows):
+    for r in range(4 * sweeps, rows):
         for c in range(width):
             out[c] = _step(stat, out[c], x, r * width + c, a, b, c)
 
@@ -147,29 +159,29 @@ def _reduce(pieces: Any, values: int, weights: int, outs: Any, width: int, zero:
         top, bottom = pointer(outs[MAX] + at, zero), pointer(outs[MIN] + at, zero)
         if outs[SUM] or outs[MEAN]:
             total = pointer((outs[SUM] or outs[MEAN]) + at, zero)
-            _fold(SUM, total, x, rows, width, x, x, zero)
+            fold(SUM, total, x, rows, width, x, x, zero)
             if outs[MEAN]:
                 _divide(pointer(outs[MEAN] + at, zero), total, width, count)
         if outs[MAX]:
-            _fold(MAX, top, x, rows, width, x, x, zero - far)
+            fold(MAX, top, x, rows, width, x, x, zero - far)
         if outs[MIN]:
-            _fold(MIN, bottom, x, rows, width, x, x, far)
+            fold(MIN, bottom, x, rows, width, x, x, far)
         if outs[MAX_TIES]:
-            _fold(MAX_TIES, pointer(outs[MAX_TIES] + at, zero), x, rows, width, top, x, zero)
+            fold(MAX_TIES, pointer(outs[MAX_TIES] + at, zero), x, rows, width, top, x, zero)
         if outs[MIN_TIES]:
-            _fold(MAX_TIES, pointer(outs[MIN_TIES] + at, zero), x, rows, width, bottom, x, zero)
+            fold(MAX_TIES, pointer(outs[MIN_TIES] + at, zero), x, rows, width, bottom, x, zero)
         if outs[VAR]:
             first = pointer(values + pieces[p, FIRST] * pitch, zero)
             centre, var = pointer(outs[CENTRE] + at, zero), pointer(outs[VAR] + at, zero)
-            _fold(CENTRE, centre, x, rows, width, first, x, zero)
+            fold(CENTRE, centre, x, rows, width, first, x, zero)
             _divide(centre, centre, width, count)
-            _fold(VAR, var, x, rows, width, first, centre, zero)
+            fold(VAR, var, x, rows, width, first, centre, zero)
             _divide(var, var, width, count)
         if outs[SUMEXP]:
-            _fold(SUMEXP, pointer(outs[SUMEXP] + at, zero), x, rows, width, top, x, cast(rows == 0, zero))
+            fold(SUMEXP, pointer(outs[SUMEXP] + at, zero), x, rows, width, top, x, cast(rows == 0, zero))
         if outs[DOT]:
             weight = pointer(weights + pieces[p, START] * pitch, zero)
-            _fold(DOT, pointer(outs[DOT] + at, zero), x, rows, width, weight, x, zero)
+            fold(DOT, pointer(outs[DOT] + at, zero), x, rows, width, weight, x, zero)
 
 
 @parallel_kernel
@@ -213,7 +225,7 @@ def _merge(pieces: Any, parts: Any, outs: Any, width: int, zero: Any) -> None:
                 elif stat == VAR:
                     total += share * (value + (np.float64(part_base[i + c]) - out_base[o + c]) ** 2)
                 elif stat == SUMEXP:
-                    total += value * np.exp(np.float64(part_base[i + c]) - _finite(out_base[o + c]))
+                    total += value * np.exp(np.float64(part_base[i + c]) - finite(out_base[o + c]))
                 else:
                     total += value
                 totals[c] = total
@@ -228,7 +240,7 @@ def _term(stat: int, x: Any, i: int, g: Any, a: Any, b: Any, c: int) -> Any:
     if stat == VAR:
         return g * (value - a[c] - b[c])
     if stat == SUMEXP:
-        return g * exp(value - _finite(a[c]))
+        return g * exp(value - finite(a[c]))
     return value * (a[i] - g)
 
 
@@ -321,7 +333,7 @@ def _run(serial: Any, threaded: Any, elements: int, pieces: Any, *args: Any) -> 
 
 def reduce(x: Tensor, ptr: Tensor, want: Sequence[int], weight: Tensor | None = None) -> Stats:
     (rows, width), segments, dtype = x.shape, ptr.shape[0] - 1, accumulator(x.dtype)
-    pieces, zero = _pieces(ptr, rows, width), _ZERO[dtype]
+    pieces, zero = _pieces(ptr, rows, width), ZERO[dtype]
     outs = parts = {stat: x.new_empty((segments, width), dtype=dtype) for stat in want}
     if segments and width:
         if len(pieces) > segments:
@@ -344,11 +356,11 @@ def spread(
 ) -> Tensor:
     (rows, width), wide = shape, accumulator(dtype)
     pieces = _pieces(ptr, rows, width)
-    out = ptr.new_empty(shape, dtype=wide)
+    out = empty(shape, wide)
     if not len(pieces) or pieces[0, START] > 0 or pieces[-1, STOP] < rows:
         out.zero_()
     if len(pieces) and width:
         values, weights = _widened(x, wide), _widened(weight, wide)
-        args = (out.data_ptr(), values[1], weights[1]), _addresses(stats), _addresses(grads), width, _ZERO[wide]
+        args = (out.data_ptr(), values[1], weights[1]), _addresses(stats), _addresses(grads), width, ZERO[wide]
         _run(_spread, _spread_threaded, rows * width, pieces, *args)
     return out if wide is dtype else out.to(dtype)

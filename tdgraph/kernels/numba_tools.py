@@ -18,17 +18,33 @@ from numba.extending import intrinsic, overload
 from tdgraph.kernels import FIRST_PID
 
 _OPTIONS = {"nogil": True, "error_model": "numpy", "fastmath": {"contract"}}
+_HELPER = {**_OPTIONS, "forceinline": True, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
 _BYTES = ir.IntType(8).as_pointer()
 _pool_lock = threading.Lock()
 
 # For helpers that take a constant which selects a branch: LLVM inlines them, then drops the other branches.
-inline: Callable[[Callable[..., Any]], Any] = numba.njit(forceinline=True, **_OPTIONS)
+inline: Callable[[Callable[..., Any]], Any] = numba.njit(**_HELPER)
+
+
+def one_of(*functions: Callable[..., Any]) -> Any:
+    """A function `(tag, *args)` that is `functions[len(tag) - 1]`. The others are not compiled for that tuple."""
+    helpers = [inline(function) for function in functions]
+
+    def chosen(tag: Any, *args: Any) -> Any:
+        return functions[len(tag) - 1](*args)
+
+    @overload(chosen, jit_options=_HELPER)
+    def _compiled(tag, *args):  # type: ignore[no-untyped-def]  # noqa: ANN001, ANN002, ANN202
+        helper = helpers[len(tag) - 1]
+        return lambda tag, *args: helper(*args)
+
+    return chosen
 
 
 def kernel(function: Callable[..., Any], parallel: bool = False) -> Any:
     """Compile `function` at its first call, and keep the code on disk if any cache folder is writable."""
     try:
-        return numba.njit(cache=True, parallel=parallel, **_OPTIONS)(function)
+        return numba.njit(cache=True, parallel=parallel, no_cfunc_wrapper=True, **_OPTIONS)(function)
     except RuntimeError:
         return numba.njit(parallel=parallel, **_OPTIONS)(function)
 
@@ -133,7 +149,7 @@ def exp(value: Any) -> Any:
     return np.exp(value)
 
 
-@overload(exp, jit_options={"forceinline": True, **_OPTIONS})
+@overload(exp, jit_options=_HELPER)
 def _compiled_exp(value: Any) -> Any:
     def single(value: Any) -> Any:
         f = np.float32

@@ -126,13 +126,20 @@ def _formula_gradient(x: Tensor, rows: formulas.Rows, name: str, grad: Tensor) -
         return torch.autograd.grad(formulas.reduce(alias, rows, name), alias, grad, create_graph=create_graph)[0]
 
 
+def gradient(name: str, saved: Tensor, ptr: Tensor, grad: Tensor, count: int) -> Tensor:
+    """That of one operation on `count` rows, by the formulas. `saved` is the input, or the result of a "softmax"."""
+    rows = _backward_rows([grad], ptr, count) or KernelRows(ptr, count)
+    if name != "softmax":
+        return _formula_gradient(saved, rows, name, grad)
+    product = saved.to(accumulator(saved.dtype)) * grad
+    return (product - saved * rows.expand(rows.total(product))).to(saved.dtype)
+
+
 def _softmax_backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
     y, ptr = ctx.saved_tensors
-    rows = _backward_rows([grad], ptr, y.shape[0])
-    if rows is None:
-        return (softmax_backward_op if is_traced(grad) else fused.softmax_backward)(y, ptr, grad), None
-    product = y.to(accumulator(y.dtype)) * grad
-    return (product - y * rows.expand(rows.total(product))).to(y.dtype), None
+    if _backward_rows([grad], ptr, y.shape[0]) is not None:
+        return gradient("softmax", y, ptr, grad, y.shape[0]), None
+    return (softmax_backward_op if is_traced(grad) else fused.softmax_backward)(y, ptr, grad), None
 
 
 def _broadcast_backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from tdgraph.kernels import torch_segments
-from tdgraph.ops import autograd, formulas
+from tdgraph.ops import autograd, formulas, whole
 from tdgraph.ops.fused import NEEDS
 
 _FLOATS = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
@@ -35,10 +35,16 @@ def segment_reduce(values: Tensor, ptr: Tensor, reduce: str | Sequence[str] = "s
         [B, ...], with 0 for an empty segment. Floating values keep their type. Integers give an int64 sum,
         extremes of their own type, and the default floating type otherwise.
     """
+    if reduce != "softmax" and (result := whole.attempt(values, ptr, reduce)) is not None:
+        return result
     asked = reduction_names(reduce)
     names = asked if len(asked) == 1 else tuple(name for name in NEEDS if name in asked)
     x, ptr = _as_matrix(values, ptr)
-    results = autograd.reduce(x, ptr, names) if x.dtype in _FLOATS else _reduce_integers(x, ptr, names)
+    results: Sequence[Tensor]
+    if len(names) == 1 and (result := whole.attempt(x, ptr, names[0])) is not None:
+        results = [result]
+    else:
+        results = autograd.reduce(x, ptr, names) if x.dtype in _FLOATS else _reduce_integers(x, ptr, names)
     if values.dim() != 2:
         results = [result.reshape(result.shape[:1] + values.shape[1:]) for result in results]
     return results[0] if isinstance(reduce, str) else tuple(results[names.index(name)] for name in asked)
@@ -65,7 +71,8 @@ def segment_softmax(values: Tensor, ptr: Tensor) -> Tensor:
     x, ptr = _as_matrix(values, ptr)
     if x.dtype not in _FLOATS:
         raise TypeError(f"A softmax needs floating values, and these are {x.dtype}")
-    result = autograd.softmax(x, ptr)
+    if (result := whole.attempt(x, ptr, "softmax")) is None:
+        result = autograd.softmax(x, ptr)
     return result if values.dim() == 2 else result.reshape(values.shape)
 
 

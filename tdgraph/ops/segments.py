@@ -9,8 +9,7 @@ import torch
 from torch import Tensor
 
 from tdgraph.internals.torch import assert_on_device, ordinary_tensors, version
-
-CPU = torch.device("cpu")
+from tdgraph.kernels.memory import CPU
 
 
 def offsets_of(lengths: np.ndarray) -> np.ndarray:

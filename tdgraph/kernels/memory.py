@@ -1,0 +1,22 @@
+"""Memory for the results of CPU kernels."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor
+
+CPU = torch.device("cpu")
+HUGE = 1 << 22
+
+
+def empty(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    """As `torch.empty`. Faulting in fresh memory can cost more than filling it, and NumPy asks for huge pages."""
+    size = math.prod(shape) * dtype.itemsize
+    if size < HUGE:
+        return torch.empty(shape, dtype=dtype, device=CPU)
+    raw = np.empty(size + 64, np.uint8)
+    start = -raw.ctypes.data % 64
+    return torch.from_numpy(raw[start : start + size]).view(dtype).view(shape).data
