@@ -89,7 +89,7 @@ class TensorLike(FieldAccess):
             return self._like(narrow(packed, chosen, chosen + 1), True)
         if isinstance(chosen, range) and chosen.step == 1:
             return self._like(narrow(packed, chosen.start, chosen.start + len(chosen)))
-        if self._selector is None:
+        if self._selector is None or not self._selector.is_current():
             self.__dict__["_selector"] = Selector([packed])
         return self._like(self._selector(positions(chosen)))
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 import weakref
 from collections.abc import Sequence
 from types import SimpleNamespace
@@ -28,7 +29,7 @@ def mappings(data: Any) -> Mappings:
 
 def only_mappings(graphs: Sequence[Any]) -> list[dict[str, Any]]:
     """The fields of each homogeneous graph."""
-    return [graph._store._mapping for graph in graphs]
+    return list(map(operator.attrgetter("_store._mapping"), graphs))
 
 
 def node_counts(store: Any) -> list[int] | None:

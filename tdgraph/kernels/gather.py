@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,6 +19,7 @@ from torch import Tensor
 
 from tdgraph import kernels
 from tdgraph.internals.torch import is_raw
+from tdgraph.kernels import memory
 
 ADDRESS, LANE_STRIDE, ROW_STRIDE, ITEM_STRIDE, ROWS = range(5)  # a tensor of one part; strides in bytes
 SET, LANES, ITEMS, ITEM_SIZE, MARKERS, TARGETS = range(6)  # a column; its targets, one a lane, come last
@@ -77,15 +78,23 @@ class Plan:
     Args:
         offsets: for each part and each set, contiguous int64 [segments + 1].
         columns: those that pass `can_copy`.
+        numbered: for each set, whether to give the segment of each of its rows.
     """
 
     def __init__(
-        self, offsets: Sequence[Sequence[np.ndarray]], columns: Sequence[Column], device: torch.device, backend: str
+        self,
+        offsets: Sequence[Sequence[np.ndarray]],
+        columns: Sequence[Column],
+        numbered: Sequence[bool],
+        device: torch.device,
+        backend: str,
     ) -> None:
-        self._device, self._host, self._kernel = (
-            device,
-            kernels.load("numba", "gather"),
-            kernels.load(backend, "gather"),
+        self._device, self._numbered = device, numbered
+        self._host, self._kernel = kernels.load("numba", "gather"), kernels.load(backend, "gather")
+        self._new: Any = (
+            memory.empty
+            if device.type == "cpu"
+            else lambda shape, dtype: torch.empty(shape, dtype=dtype, device=device)
         )
         self._owners = offsets, columns  # keeps the memory alive
         self._offsets = np.array([[ptr.ctypes.data for ptr in part] for part in offsets], np.int64)
@@ -106,26 +115,24 @@ class Plan:
         return self._host.locate(self._offsets, self._firsts, index)
 
     def copy(
-        self, where: np.ndarray, ptrs: np.ndarray, dtypes: Sequence[torch.dtype], numbered: Sequence[int]
-    ) -> tuple[list[Tensor], list[Tensor], Any, int]:
+        self, where: np.ndarray, ptrs: np.ndarray, dtypes: Sequence[torch.dtype]
+    ) -> tuple[list[Tensor], list[Any], Iterable[Tensor], int]:
         """Segments that `ptrs` has beyond those of `where` are filled with zeros.
 
         Only an int32 index may change its type, to int64.
 
         Returns:
-            The columns in `dtypes`. Each row's segment, for the sets `numbered`. The rows of `ptrs` as tensors,
-            if the kernel had to upload them. And from the CPU, a bit set of the columns with an index outside
-            its segment, in which bit 62 stands for all later columns too.
+            The columns in `dtypes`. For each set, each row's segment if it is `numbered`, or None. Copies of the
+            rows of `ptrs` as tensors. And from the CPU, a bit set of the columns with an index outside its
+            segment, in which bit 62 stands for all later columns too.
         """
-        totals = ptrs[:, -1].tolist()
+        totals, new = ptrs[:, -1].tolist(), self._new
         outs = [
-            torch.empty((*before, totals[ragged], *after), dtype=dtype, device=self._device)
+            new((*before, totals[ragged], *after), dtype)
             for (before, ragged, after), dtype in zip(self._shapes, dtypes)
         ]
-        owners = [torch.empty(totals[ragged], dtype=torch.int64, device=self._device) for ragged in numbered]
-        addresses = [out.data_ptr() for out in outs] + [dtype.itemsize for dtype in dtypes] + [0] * len(totals)
-        for ragged, owner in zip(numbered, owners):
-            addresses[2 * len(outs) + ragged] = owner.data_ptr()
+        owners = [new((total,), torch.int64) if wanted else None for total, wanted in zip(totals, self._numbered)]
+        addresses = [*map(Tensor.data_ptr, outs), *[dtype.itemsize for dtype in dtypes]]
+        addresses += [0 if owner is None else owner.data_ptr() for owner in owners]
         tables = self._tensors, self._columns, np.array(addresses, np.int64), where, ptrs
-        uploaded, strays = self._kernel.copy(*tables, self._device)
-        return outs, owners, uploaded, strays
+        return outs, owners, *self._kernel.copy(*tables, self._device)

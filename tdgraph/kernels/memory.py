@@ -16,7 +16,7 @@ def empty(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
     """As `torch.empty`. Faulting in fresh memory can cost more than filling it, and NumPy asks for huge pages."""
     size = math.prod(shape) * dtype.itemsize
     if size < HUGE:
-        return torch.empty(shape, dtype=dtype, device=CPU)
+        return torch.empty(*shape, dtype=dtype, device=CPU)  # torch parses separate sizes faster
     raw = np.empty(size + 64, np.uint8)
     start = -raw.ctypes.data % 64
     return torch.from_numpy(raw[start : start + size]).view(dtype).view(shape).data

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import numpy as np
+import torch
 
 from tdgraph.kernels.gather import (
     ADDRESS,
@@ -21,7 +22,8 @@ from tdgraph.kernels.gather import (
 )
 from tdgraph.kernels.numba_tools import copy_bytes, inline, kernel, pointer, prefetch
 
-AHEAD = 4  # segments between a prefetch and its use
+AHEAD = 8  # segments between a prefetch and its use
+LINE, SHORT = 64, 1 << 14  # a short run is copied line by line, which beats a call of memcpy
 
 
 @kernel
@@ -30,12 +32,20 @@ def locate(offsets: Any, firsts: Any, index: Any) -> Any:
     where = np.empty((sets + 1, count), np.int64)  # the first row in each set, then the part
     ptrs = np.zeros((sets, count + 1), np.int64)
     for i in range(count):
-        if not 0 <= index[i] < firsts[-1]:
+        number = index[i] + firsts[-1] if index[i] < 0 else index[i]
+        if not 0 <= number < firsts[-1]:
             raise IndexError("a segment's number is out of range")
-        part = 0 if len(firsts) == 2 else np.searchsorted(firsts, index[i], side="right") - 1
+        part, last = 0, len(firsts) - 2
+        while part < last:
+            middle = (part + last + 1) // 2
+            part, last = (middle, last) if firsts[middle] <= number else (part, middle - 1)
         where[sets, i] = part
         for s in range(sets):
-            ptr = pointer(offsets[part, s] + 8 * (index[i] - firsts[part]), np.int64(0))
+            where[s, i] = offsets[part, s] + 8 * (number - firsts[part])
+            prefetch(where[s, i])
+    for s in range(sets):
+        for i in range(count):
+            ptr = pointer(where[s, i], np.int64(0))
             where[s, i] = ptr[0]
             ptrs[s, i + 1] = ptrs[s, i] + ptr[1] - ptr[0]
     return where, ptrs
@@ -50,7 +60,11 @@ def _move(out: int, source: int, count: int, stride: int, like: Any) -> None:
 @inline
 def _copy_run(out: int, source: int, count: int, stride: int, size: int) -> None:
     """`count` items of `size` bytes, `stride` apart."""
-    if stride == size:
+    if stride == size and LINE <= count * size <= SHORT:
+        for done in range(0, count * size - LINE, LINE):
+            copy_bytes(out + done, source + done, LINE)
+        copy_bytes(out + count * size - LINE, source + count * size - LINE, LINE)
+    elif stride == size:
         copy_bytes(out, source, count * size)
     elif size == 8:
         _move(out, source, count, stride, np.int64(0))
@@ -95,7 +109,7 @@ def _copy(tensors: Any, columns: Any, outs: Any, where: Any, ptrs: Any) -> int:
                     coming = tensors[p, f, ADDRESS] + lane * tensors[p, f, LANE_STRIDE]
                     coming += where[s, i + AHEAD] * tensors[p, f, ROW_STRIDE]
                     span = (ptrs[s, i + AHEAD + 1] - ptrs[s, i + AHEAD]) * tensors[p, f, ROW_STRIDE]
-                    for byte in range(0, min(span, 2048), 64):
+                    for byte in range(0, min(span, 2048), LINE):
                         prefetch(coming + byte)
                 p, start, rows = parts[i], where[s, i], ptrs[s, i + 1] - ptrs[s, i]
                 if start < 0 or rows < 0 or start + rows > tensors[p, f, ROWS]:
@@ -159,5 +173,5 @@ def join_runs(text: Any, offsets: Any, index: Any, marks: bytes) -> Any:
     return joined
 
 
-def copy(tensors: Any, columns: Any, outs: Any, where: Any, ptrs: Any, device: Any) -> tuple[None, int]:
-    return None, _copy(tensors, columns, outs, where, ptrs)
+def copy(tensors: Any, columns: Any, outs: Any, where: Any, ptrs: Any, device: Any) -> tuple[Any, int]:
+    return map(torch.from_numpy, ptrs.copy()), _copy(tensors, columns, outs, where, ptrs)

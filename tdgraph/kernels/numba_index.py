@@ -50,3 +50,32 @@ def first_extreme(x: Any, index: Any, best: Any, greatest: bool) -> Any:
             for c in range(width):
                 arg[c], top[c] = (r, row[c]) if row[c] < top[c] else (arg[c], top[c])
     return args
+
+
+@kernel
+def owners(ptr: Any) -> Any:
+    """The segment of each row, for offsets that start at 0 and never decrease."""
+    index = np.empty(ptr[-1], np.int64)
+    for s in range(len(ptr) - 1):
+        index[ptr[s] : ptr[s + 1]] = s
+    return index
+
+
+@kernel
+def shift_lane(values: Any, out: Any, ptr: Any, starts: Any, sign: int) -> None:
+    """out = values + sign * starts[segment], for vectors whose segments `ptr` gives."""
+    for s in range(len(ptr) - 1):
+        source, target, shift = values[ptr[s] : ptr[s + 1]], out[ptr[s] : ptr[s + 1]], sign * starts[s]
+        for r in range(len(source)):
+            target[r] = source[r] + shift
+
+
+@kernel
+def lane_fits(values: Any, ptr: Any, targets: Any) -> bool:
+    """Whether each value of a segment of `ptr` lies within the length of the same segment of `targets`."""
+    signs = 0
+    for s in range(len(ptr) - 1):
+        source, last = values[ptr[s] : ptr[s + 1]], targets[s + 1] - targets[s] - 1
+        for r in range(len(source)):
+            signs |= source[r] | (last - source[r])
+    return signs >= 0

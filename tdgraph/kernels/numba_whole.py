@@ -17,6 +17,7 @@ from numba import prange
 from torch import Tensor
 
 from tdgraph.kernels.memory import empty
+from tdgraph.kernels.numba_lanes import RUN, fill_run, sum_run
 from tdgraph.kernels.numba_segments import NARROW, PIECE_ROWS, THREADED_ELEMENTS, ZERO, finite, fold
 from tdgraph.kernels.numba_tools import (
     cast,
@@ -31,15 +32,18 @@ from tdgraph.kernels.numba_tools import (
 )
 from tdgraph.kernels.stats import DOT, MAX, MAX_TIES, MIN, SUM, check_offsets
 
-RUN = 32  # a width of 1 is filled in runs of this many, which may reach into the next segment
 GROUP = 4096  # the elements of narrow rows whose exponentials are taken in one loop
 
 
-class Addresses(NamedTuple):
+class Arrays(NamedTuple):
+    """The addresses that a loop works on, and the rows of `x`."""
+
     x: int
     grad: int
     out: int
+    extremes: int
     scratch: int  # three rows of 8 bytes a column
+    rows: int
 
 
 @inline
@@ -73,61 +77,69 @@ def _extreme(least: bool, out: Any, x: Any, rows: int, width: int, zero: Any) ->
         fold(MAX, out, x, rows, width, x, x, zero - far)
 
 
-def _sums(mean: bool, ptr: Any, low: int, high: int, width: int, at: Addresses, zero: Any) -> None:
+def _sums(mean: bool, ptr: Any, low: int, high: int, width: int, at: Arrays, zero: Any) -> None:
     for s in range(low, high):
         out = _row(at.out, s, width, zero)
-        _total(SUM, out, at.x, at.x, ptr[s], ptr[s + 1], width, at.scratch, zero)
+        if width == 1 and ptr[s + 1] + RUN <= at.rows:
+            total = 0.0
+            for first in range(ptr[s], ptr[s + 1], RUN):
+                total += sum_run(_row(at.x, first, 1, zero), min(ptr[s + 1] - first, RUN))
+            out[0] = total
+        else:
+            _total(SUM, out, at.x, at.x, ptr[s], ptr[s + 1], width, at.scratch, zero)
         if mean:
             count = cast(max(ptr[s + 1] - ptr[s], 1), zero)
             for c in range(width):
                 out[c] /= count
 
 
-def _sums_backward(mean: bool, ptr: Any, low: int, high: int, width: int, at: Addresses, zero: Any) -> None:
+def _sums_backward(mean: bool, ptr: Any, low: int, high: int, width: int, at: Arrays, zero: Any) -> None:
     end, row = ptr[high], pointer(at.scratch, zero)
     for s in range(low, high):
         rows, out, grad = ptr[s + 1] - ptr[s], _row(at.out, ptr[s], width, zero), _row(at.grad, s, width, zero)
-        for c in range(width):
-            row[c] = grad[c] / cast(rows, zero) if mean else grad[c]
-        if width == 1 and ptr[s + 1] + RUN <= end:
-            value, done = row[0], 0
-            while done < rows:
-                for r in range(RUN):
-                    out[done + r] = value
-                done += RUN
+        if width == 1 and ptr[s + 1] + RUN <= end:  # what reaches into later segments is overwritten
+            value = grad[0] / cast(rows, zero) if mean else grad[0]
+            for first in range(ptr[s], ptr[s + 1], RUN):
+                fill_run(_row(at.out, first, 1, zero), value)
         else:
+            for c in range(width):
+                row[c] = grad[c] / cast(rows, zero) if mean else grad[c]
             for r in range(rows):
                 for c in range(width):
                     out[r * width + c] = row[c]
 
 
-def _extremes(least: bool, ptr: Any, low: int, high: int, width: int, at: Addresses, zero: Any) -> None:
+def _extremes(least: bool, ptr: Any, low: int, high: int, width: int, at: Arrays, zero: Any) -> None:
     for s in range(low, high):
         x = _row(at.x, ptr[s], width, zero)
         _extreme(least, _row(at.out, s, width, zero), x, ptr[s + 1] - ptr[s], width, zero)
 
 
-def _extremes_backward(least: bool, ptr: Any, low: int, high: int, width: int, at: Addresses, zero: Any) -> None:
-    """Finding the extremes again costs little, since `x` must be read anyway."""
-    top, each = pointer(at.scratch, zero), pointer(at.scratch + 8 * width, zero)
+def _extremes_backward(flag: bool, ptr: Any, low: int, high: int, width: int, at: Arrays, zero: Any) -> None:
+    """One pass gives each extreme the whole gradient. Only ties need a second."""
+    ties = pointer(at.scratch, zero)
     for s in range(low, high):
         rows, x, out = ptr[s + 1] - ptr[s], _row(at.x, ptr[s], width, zero), _row(at.out, ptr[s], width, zero)
-        _extreme(least, top, x, rows, width, zero)
-        fold(MAX_TIES, each, x, rows, width, top, x, zero)
-        for c in range(width):
-            each[c] = _row(at.grad, s, width, zero)[c] / each[c]
+        top, grad, hits = _row(at.extremes, s, width, zero), _row(at.grad, s, width, zero), np.int32(0)
         if width == 1:
-            best, share = top[0], each[0]
+            best, whole = top[0], grad[0]
             for r in range(rows):
-                out[r] = share if (x[r] == best) | (x[r] != x[r]) else zero
-            continue
-        for r in range(rows):
-            for c in range(width):
-                value, share = x[r * width + c], each[c]
-                out[r * width + c] = share if (value == top[c]) | (value != value) else zero
+                hit = (x[r] == best) | (x[r] != x[r])
+                out[r], hits = whole if hit else zero, cast(hits + hit, hits)
+        else:
+            for r in range(rows):
+                for c in range(width):
+                    value, whole = x[r * width + c], grad[c]
+                    hit = (value == top[c]) | (value != value)
+                    out[r * width + c], hits = whole if hit else zero, cast(hits + hit, hits)
+        if rows and (hits != width or rows * width >> 31):
+            fold(MAX_TIES, ties, x, rows, width, top, x, zero)
+            for r in range(rows):
+                for c in range(width):
+                    out[r * width + c] /= ties[c]
 
 
-def _softmax(flag: bool, ptr: Any, low: int, high: int, width: int, at: Addresses, zero: Any) -> None:
+def _softmax(flag: bool, ptr: Any, low: int, high: int, width: int, at: Arrays, zero: Any) -> None:
     row = pointer(at.scratch, zero)
     while low < high:
         stop = low + 1
@@ -157,7 +169,7 @@ def _softmax(flag: bool, ptr: Any, low: int, high: int, width: int, at: Addresse
         low = stop
 
 
-def _softmax_backward(flag: bool, ptr: Any, low: int, high: int, width: int, at: Addresses, zero: Any) -> None:
+def _softmax_backward(flag: bool, ptr: Any, low: int, high: int, width: int, at: Arrays, zero: Any) -> None:
     row = pointer(at.scratch, zero)
     for s in range(low, high):
         _total(DOT, row, at.x, at.grad, ptr[s], ptr[s + 1], width, at.scratch, zero)
@@ -196,7 +208,7 @@ def _run(job: Any, sizes: Any, tensors: Any, zero: Any, low: int, high: int) -> 
         for i in range(ptr[high] * width, rows * width if high == count else 0):
             out[i] = 0
     scratch = np.empty(3 * width + 1, np.float64)
-    at = Addresses(tensors[1], tensors[2], tensors[3], np.int64(scratch.ctypes.data))
+    at = Arrays(tensors[1], tensors[2], tensors[3], tensors[4], np.int64(scratch.ctypes.data), rows)
     if width == 1:  # as a constant, it removes the loops along a row
         _loop(job, job[0] != 0, ptr, low, high, np.int64(1), at, zero)
     else:
@@ -227,15 +239,24 @@ def suits(ptr: Tensor, rows: int, width: int) -> bool:
     return rows * width < THREADED_ELEMENTS or 4 * _longest(ptr.data_ptr(), ptr.shape[0] - 1, rows) < rows
 
 
-def run(name: str, ptr: Tensor, rows: int, x: Tensor | None, grad: Tensor | None = None) -> Tensor:
+def run(
+    name: str, ptr: Tensor, rows: int, x: Tensor | None, grad: Tensor | None = None, extremes: Tensor | None = None
+) -> Tensor:
     """The operation `name` on `x`; or, with `grad`, its gradient, for which a softmax takes its result as `x`.
 
-    All are contiguous, `ptr` is int64, and `x` and `grad` have one type. The gradient of a sum needs no `x`.
+    All are contiguous, `ptr` is int64, and `x` and `grad` have one type. The gradient of a sum needs no `x`,
+    and that of an extreme needs the result too.
     """
     like: Any = x if grad is None else grad
     job, count, width, dtype = JOBS[name][grad is not None], ptr.shape[0] - 1, like.shape[1], like.dtype
     out = empty((rows if len(job) > 2 else count, width), dtype)
-    tensors = ptr.data_ptr(), 0 if x is None else x.data_ptr(), 0 if grad is None else grad.data_ptr(), out.data_ptr()
+    tensors = (
+        ptr.data_ptr(),
+        0 if x is None else x.data_ptr(),
+        0 if grad is None else grad.data_ptr(),
+        out.data_ptr(),
+        0 if extremes is None else extremes.data_ptr(),
+    )
     if rows * width >= THREADED_ELEMENTS and torch.get_num_threads() > 1 and suits(ptr, rows, width):
         offsets = ptr.numpy()
         cuts = np.append(offsets.searchsorted(np.linspace(offsets[0], offsets[-1], 256, False, dtype=np.int64)), count)

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+import numpy as np
 from torch.utils.data import get_worker_info
 
 from tdgraph.internals.torch import set_worker_dataset
@@ -14,7 +15,19 @@ from tdgraph.loading.parcel import Parcel
 from tdgraph.loading.sources import NotPacked, Resolver, Source
 from tdgraph.packed.select import Selector, positions, wrapped
 
-Ticket = tuple[int, Sequence[Any]]  # a batch's place in the epoch, and its items
+Ticket = tuple[int, Iterable[Any]]  # a batch's place in the epoch, and its items
+
+
+class Run:
+    """Items that are known to lie within the data set, as an int64 array."""
+
+    __slots__ = ("numbers",)
+
+    def __init__(self, numbers: np.ndarray) -> None:
+        self.numbers = numbers
+
+    def __iter__(self) -> Iterator[int]:
+        return iter(self.numbers.tolist())
 
 
 def for_transport(fetched: Any) -> Any:
@@ -35,8 +48,8 @@ class Gather:
         if len(source.parts) > 1 and not self.selector.is_compiled:
             raise NotPacked("the joined data sets differ in the type, shape or device of a field")
 
-    def __call__(self, items: Sequence[Any]) -> Parcel:
-        index = wrapped(positions(items), self.count)
+    def __call__(self, items: Iterable[Any]) -> Parcel:
+        index = items.numbers if type(items) is Run else wrapped(positions(items), self.count)
         chosen = index if self.numbers is None else self.numbers[index]
         return Parcel(self.selector(chosen, index, self.padding), self.numbered)
 
@@ -58,8 +71,9 @@ class Fetcher:
         place, items = ticket
         if self.gather is not None:
             return place, for_transport(self.gather(items))
+        items = list(items) if type(items) is Run else items
         several = getattr(self.dataset, "__getitems__", None)
-        samples = several(items) if several else [self.dataset[item] for item in items]
+        samples = several(items) if several else list(map(self.dataset.__getitem__, items))
         if isinstance(self.collate, Collater):
             return place, for_transport(self.collate.pack(samples, list(items)))
         return place, self.collate(samples)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import warnings
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sized
 from typing import Any, Literal
 
 import torch
@@ -126,7 +126,12 @@ class DataLoader(TorchLoader):  # type: ignore[type-arg]
         if not isinstance(inner.batch_sampler, Tickets):
             return iter(inner), {}
         inner.batch_sampler.start(remainder)
-        return iter(inner), inner.batch_sampler.outstanding
+        if inner.num_workers or inner.pin_memory:
+            return iter(inner), inner.batch_sampler.outstanding
+        # torch's iterator would cost a fifth of a small batch. This is all that it does here.
+        tickets = iter(inner.batch_sampler)
+        torch.empty((), dtype=torch.int64).random_(generator=inner.generator)
+        return map(inner.dataset.__getitems__, tickets), inner.batch_sampler.outstanding
 
     def _make_inner(self) -> Any:
         """A plain torch loader with the same settings, so that it draws the same random numbers as PyG's."""
@@ -142,7 +147,7 @@ class DataLoader(TorchLoader):  # type: ignore[type-arg]
             dataset=Fetcher(
                 self.dataset, self.collate_fn, self._resolver if self.collate_fn is self._collater else None
             ),
-            batch_sampler=Tickets(self.batch_sampler),
+            batch_sampler=Tickets(self.batch_sampler, len(self.dataset) if isinstance(self.dataset, Sized) else 0),
             collate_fn=unchanged,
             worker_init_fn=functools.partial(start_worker, self.worker_init_fn),
         )

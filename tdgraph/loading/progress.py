@@ -7,11 +7,12 @@ from collections import deque
 from collections.abc import Iterable, Iterator, Sequence, Sized
 from typing import Any
 
+import numpy as np
 import torch
-from torch.utils.data import BatchSampler, DistributedSampler, IterableDataset, SequentialSampler
+from torch.utils.data import BatchSampler, DistributedSampler, IterableDataset, RandomSampler, SequentialSampler
 
 from tdgraph.loading.budget import BudgetSampler
-from tdgraph.loading.fetch import Ticket
+from tdgraph.loading.fetch import Run, Ticket
 
 
 def epoch_keeper(batch_sampler: Any) -> Any:
@@ -55,11 +56,38 @@ def _can_replay(batch_sampler: Any) -> bool:
     return isinstance(batch_sampler, BudgetSampler)
 
 
+def _batches(batch_sampler: Any, count: int) -> Iterable[Any]:
+    """What `batch_sampler` yields for `count` items. torch's own take a step in Python for each item."""
+    if type(batch_sampler) is BatchSampler:
+        sampler = batch_sampler.sampler
+        shuffles = type(sampler) is RandomSampler and not sampler.replacement and sampler.num_samples == count
+        if (shuffles or type(sampler) is SequentialSampler) and len(sampler.data_source) == count > 0:  # type: ignore
+            return _runs(batch_sampler, count, shuffles)
+    return batch_sampler
+
+
+def _runs(batch_sampler: Any, count: int, shuffles: bool) -> Iterator[Run]:
+    """It draws the same random numbers as `RandomSampler`, at the same moments."""
+    size, given = batch_sampler.batch_size, getattr(batch_sampler.sampler, "generator", None)
+    if shuffles:
+        generator = given or torch.Generator().manual_seed(int(torch.empty((), dtype=torch.int64).random_()))
+        order = torch.randperm(count, generator=generator, device=generator.device).numpy(force=True)
+    else:
+        order = np.arange(count, dtype=np.int64)
+    full = count - count % size
+    for start in range(0, full, size):
+        yield Run(order[start : start + size])
+    if shuffles and given is not None:
+        torch.randperm(count, generator=given, device=given.device)  # it draws a second order, and takes none of it
+    if full < count and not batch_sampler.drop_last:
+        yield Run(order[full:])
+
+
 class Tickets:
     """The batch sampler that torch's loader sees. It numbers the batches and knows which are outstanding."""
 
-    def __init__(self, batch_sampler: Iterable[Sequence[Any]]) -> None:
-        self.batch_sampler = batch_sampler
+    def __init__(self, batch_sampler: Iterable[Sequence[Any]], count: int) -> None:
+        self.batch_sampler, self.count = batch_sampler, count  # the length of the data set, or 0 if it has none
         self.resume: dict[str, Any] | None = None
         self.start()
 
@@ -68,7 +96,7 @@ class Tickets:
         self.resume = resume
         self._source: Iterator[Ticket] = iter(())
         self._ahead: deque[Ticket] = deque()  # taken from the source by `remainder`, and not yet handed out
-        self.outstanding: dict[int, Sequence[Any]] = {}
+        self.outstanding: dict[int, Iterable[Any]] = {}
         self._next = 0
 
     def __len__(self) -> int:
@@ -78,7 +106,7 @@ class Tickets:
         resume = self.resume
         self.start(resume)
         if resume is None:
-            self._source = enumerate(self.batch_sampler)
+            self._source = enumerate(_batches(self.batch_sampler, self.count))
         elif "items" in resume:
             self._source = enumerate(each.tolist() for each in resume["items"].split(resume["sizes"].tolist()))
         else:
@@ -87,7 +115,7 @@ class Tickets:
         return self._hand_out(self._source, self._ahead, self.outstanding)
 
     def _hand_out(
-        self, source: Iterator[Ticket], ahead: deque[Ticket], outstanding: dict[int, Sequence[Any]]
+        self, source: Iterator[Ticket], ahead: deque[Ticket], outstanding: dict[int, Iterable[Any]]
     ) -> Iterator[Ticket]:
         while (ticket := ahead.popleft() if ahead else next(source, None)) is not None:
             outstanding[ticket[0]] = ticket[1]
@@ -106,7 +134,7 @@ class Tickets:
         except TypeError:
             return None  # it may never end
         self._ahead.extend(self._source)
-        batches = [*self.outstanding.values(), *(items for _, items in self._ahead)]
+        batches = list(map(list, [*self.outstanding.values(), *(items for _, items in self._ahead)]))
         items = list(itertools.chain.from_iterable(batches))
         if not all(hasattr(item, "__index__") for item in items):
             return None

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tdgraph import kernels
 from tdgraph.internals.torch import assert_on_device, ordinary_tensors, version
 from tdgraph.kernels.memory import CPU
 
@@ -77,7 +78,7 @@ class Segments:
         if self._index is None:
             with ordinary_tensors():
                 if self.ptr.is_cpu:
-                    self._index = torch.from_numpy(np.arange(len(self), dtype=np.int64).repeat(np.diff(self._host)))
+                    self._index = torch.from_numpy(kernels.load("numba", "index").owners(self._host))
                 else:
                     self._index = torch.repeat_interleave(self.lengths, output_size=self.total)
         return self._index

@@ -46,16 +46,20 @@ class _Whole(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, ptr: Tensor, call: Any) -> Tensor:
         ctx.call = run, name, rows = call
         result = run(name, ptr, rows, x)
-        ctx.save_for_backward(result if name == "softmax" else x if name in ("max", "min") else None, ptr)
+        if name in ("max", "min"):
+            ctx.save_for_backward(ptr, x, result.clone())  # the caller may write to its result
+        else:
+            ctx.save_for_backward(ptr, result if name == "softmax" else None, None)
         return result
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:  # type: ignore[override]
-        (run, name, rows), (x, ptr) = ctx.call, ctx.saved_tensors
+        (run, name, rows), (ptr, x, extremes) = ctx.call, ctx.saved_tensors
         if torch.is_grad_enabled() or not is_plain_eager(grad) or is_batched(grad):
             return autograd.gradient(name, x, ptr, grad, rows), None, None
         # A hook for saved tensors may give them back with other strides.
-        return run(name, ptr.contiguous(), rows, x if x is None else x.contiguous(), grad.contiguous()), None, None
+        x, extremes = x if x is None else x.contiguous(), extremes if extremes is None else extremes.contiguous()
+        return run(name, ptr.contiguous(), rows, x, grad.contiguous(), extremes), None, None
 
 
 _apply = bare_apply(_Whole)

@@ -5,10 +5,13 @@ from __future__ import annotations
 import math
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from tdgraph import kernels
+from tdgraph.ops.grouping import runs_on_numba
 from tdgraph.ops.segments import Segments, host_offsets
 from tdgraph.packed.model import Flat, Key, Packed, Role, SetKey, field_name, set_name
 
@@ -25,6 +28,25 @@ def _starts(values: Tensor, role: Role, segments: Mapping[SetKey, Segments]) -> 
     return along_rows([segments[key].ptr.index_select(0, graph) for key in role.points_to], values, role.dim)
 
 
+def _lanes(values: Tensor, role: Role, segments: Mapping[SetKey, Segments]) -> list[tuple[Any, ...]] | None:
+    """Each lane of an ordinary index on the CPU, with the offsets of its rows and of its target, for the kernels."""
+    ordinary = values.dtype is torch.int64 and role.bounds != "markers" and values.dim() == role.dim + 1 <= 2
+    if not (ordinary and runs_on_numba(values)) or values.shape[-1] != segments[role.set].total:
+        return None
+    lanes, rows = values.numpy() if role.dim else [values.numpy()], host_offsets(segments[role.set])
+    targets = role.points_to * len(lanes) if len(role.points_to) == 1 else role.points_to
+    return [(lane, rows, host_offsets(segments[key])) for lane, key in zip(lanes, targets, strict=True)]
+
+
+def _shift_lanes(values: Tensor, role: Role, segments: Mapping[SetKey, Segments], sign: int) -> Tensor | None:
+    if (lanes := _lanes(values, role, segments)) is None:
+        return None
+    result = torch.empty(values.shape, dtype=torch.int64, device=values.device)
+    for (lane, rows, starts), out in zip(lanes, result.numpy() if role.dim else [result.numpy()]):
+        kernels.load("numba", "index").shift_lane(lane, out, rows, starts, sign)
+    return result
+
+
 def shifted_dtype(dtype: torch.dtype, role: Role, largest_set: int) -> torch.dtype:
     """int64 where the stored type is too narrow, and where PyG's arithmetic promotes it."""
     if dtype is torch.int64 or dtype.is_floating_point or dtype.is_complex:
@@ -34,6 +56,8 @@ def shifted_dtype(dtype: torch.dtype, role: Role, largest_set: int) -> torch.dty
 
 def shift(values: Tensor, role: Role, segments: Mapping[SetKey, Segments]) -> Tensor:
     """A contiguous copy of a graph-local index that counts through all the graphs."""
+    if (result := _shift_lanes(values, role, segments, 1)) is not None:
+        return result
     dtype = shifted_dtype(values.dtype, role, max([segments[key].total for key in role.points_to]))
     values, starts = values.to(dtype), _starts(values, role, segments).to(dtype)
     return (values + (starts * (values >= 0) if role.bounds == "markers" else starts)).contiguous()
@@ -41,6 +65,8 @@ def shift(values: Tensor, role: Role, segments: Mapping[SetKey, Segments]) -> Te
 
 def unshift(key: Key, values: Tensor, role: Role, segments: Mapping[SetKey, Segments]) -> Tensor:
     """The inverse of `shift`."""
+    if (result := _shift_lanes(values, role, segments, -1)) is not None:
+        return result
     starts = _starts(values, role, segments)
     if role.bounds == "markers":
         starts = starts * (values >= 0)
@@ -88,6 +114,9 @@ def check_indices(
     for key in packed.columns if keys is None else keys:
         role, values = packed.schema.roles[key], packed.columns[key]
         if not role.bounds or key in warned or values.is_meta:
+            continue
+        lanes = _lanes(values, role, packed.segments)
+        if lanes is not None and all(kernels.load("numba", "index").lane_fits(*lane) for lane in lanes):
             continue
         if role.bounds != "warning":
             _refuse_strays(key, values, role, strays(values, role, packed.segments), packed.segments, numbers)

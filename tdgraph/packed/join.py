@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 from collections.abc import Sequence
 from typing import Any
@@ -17,6 +18,12 @@ from tdgraph.packed.roles import MAIN_LEVELS, Draft, decide
 
 def concatenate(key: Key, tensors: Sequence[Tensor], dim: int, numbers: Sequence[int] | None = None) -> Tensor:
     """`torch.cat`, with errors that name the field and the graph: tensor i starts at graph `numbers[i]`."""
+    if len(tensors) > 16 and tensors[0].dtype is torch.int64 and not tensors[0].is_contiguous():
+        # Slices of a data set's `edge_index`, which NumPy joins twice as fast. It refuses whatever is unusual.
+        with contextlib.suppress(TypeError, ValueError, RuntimeError):
+            return torch.from_numpy(
+                np.ascontiguousarray(np.concatenate(list(map(Tensor.numpy, tensors)), dim, casting="no"))
+            )
     try:
         return torch.cat(list(tensors), dim)
     except (RuntimeError, IndexError) as error:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence, Set
+from itertools import repeat
 from typing import Any
 
 import numpy as np
@@ -94,7 +95,9 @@ class Selector:
         self._firsts = offsets_of(np.array([len(part) for part in self.parts]))
         self._by_torch = list(first.tensors())
         self._objects = [key for key in first.columns if key not in self._by_torch]
-        self._states = [self._state(part) for part in self.parts]
+        self._state = self._look()
+        self._raw: list[list[Tensor]] = [[] for _ in self.parts]
+        self._addresses: list[list[int]] = [[] for _ in self.parts]
         self._plan: Any = None
         self._copied: list[Key] = []
         backend = kernels.backend_for(first.segments[GRAPH].ptr)
@@ -109,35 +112,45 @@ class Selector:
             if gather.can_copy(column, self._device):
                 self._copied.append(key)
                 columns.append(column)
+                for raw, tensor in zip(self._raw, tensors):
+                    raw.append(tensor)
         self._by_torch = [key for key in self._by_torch if key not in self._copied]
         offsets = [[part.offsets(key) for key in self._sets] for part in self.parts]
-        self._plan = gather.Plan(offsets, columns, self._device, backend)
+        self._plan = gather.Plan(
+            offsets, columns, [self.flat and key[0] == "node" for key in self._sets], self._device, backend
+        )
+        self._addresses = [list(map(Tensor.data_ptr, raw)) for raw in self._raw]
+        self._storages = [tensor.untyped_storage() for raw in self._raw for tensor in raw]  # so no address is reused
         self._dtypes = [column.tensors[0].dtype for column in columns]
         self._narrow = [at for at, c in enumerate(columns) if c.targets and self._dtypes[at] is not torch.int64]
-        self._numbered = [at for at, key in enumerate(self._sets) if self.flat and key[0] == "node"]
 
-    @staticmethod
-    def _state(part: Packed) -> list[Any]:
-        """What the plan took for granted. `share_memory_()`, for one, moves a tensor's storage."""
+    def _look(self) -> list[Any]:
         return [
             (column.data_ptr(), column.shape, column.stride(), column.dtype, column.requires_grad)
+            for part in self.parts
             for column in part.columns.values()
             if isinstance(column, Tensor) and not is_transformed() and is_raw(column)
         ]
+
+    def is_current(self) -> bool:
+        """Whether the tensors are as they were. A call itself looks only for storage that has moved."""
+        return self._look() == self._state
 
     def __call__(self, index: np.ndarray, numbers: Any = None, padding: Padding | None = None) -> Packed:
         """The graphs `index`, and perhaps padding. Messages call them by `numbers`."""
         owners = np.searchsorted(self._firsts, index, side="right") - 1 if len(self.parts) > 1 else None
         used = [0] if owners is None else np.unique(owners).tolist()
-        if any(self._state(self.parts[part]) != self._states[part] for part in used):
-            self._prepare()
-        if owners is not None and not self.is_compiled:
-            raise RuntimeError("A tensor of the data set changed its type or layout in the middle of an epoch")
-        if padding is not None and not self.is_compiled:
-            local = Selector(self.parts)(index)
-            if self._device.type == "cpu":
-                check_indices(local, None, self.warned, numbers)
-            return shift_all(pad(local, padding)) if self.flat else pad(local, padding)
+        for part in used:
+            if list(map(Tensor.data_ptr, self._raw[part])) != self._addresses[part]:  # as by share_memory_()
+                self._prepare()
+        if self._plan is None or self._by_torch:
+            if owners is not None:
+                raise RuntimeError("A tensor of the data set changed its type or layout in the middle of an epoch")
+            if padding is not None:
+                local = Selector(self.parts)(index)
+                if self._device.type == "cpu":
+                    check_indices(local, None, self.warned, numbers)
+                return shift_all(pad(local, padding)) if self.flat else pad(local, padding)
         schema, first = self.parts[0].schema, self.parts[0]
         columns: dict[Key, Any]
         if self._plan is None:
@@ -180,12 +193,8 @@ class Selector:
                 role = roles[self._copied[at]]
                 largest = max(ptrs[self._sets.index(key), -1] for key in role.points_to)
                 dtypes[at] = shifted_dtype(dtypes[at], role, largest)
-        copies, numbered, uploaded, strays = self._plan.copy(where, ptrs, dtypes, self._numbered)
-        indices = dict(zip(self._numbered, numbered))
-        segments = {
-            key: Segments(ptrs[at], self._device, indices.get(at), uploaded and uploaded[at])
-            for at, key in enumerate(self._sets)
-        }
+        copies, numbered, uploaded, strays = self._plan.copy(where, ptrs, dtypes)
+        segments = dict(zip(self._sets, map(Segments, ptrs, repeat(self._device), numbered, uploaded)))
         suspect = bool(strays) and any(
             strays >> min(at, 62) & 1 and roles[key].bounds and key not in self.warned
             for at, key in enumerate(self._copied)

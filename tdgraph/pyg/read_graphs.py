@@ -263,11 +263,7 @@ class Reader:
                 raise ValueError(f"{field_name(key)} has the shape {list(lead.shape)}, with no dimension {cat_dim}")
             role, lengths = Role(dim=cat_dim % lead.dim()), None if cat_dim else self._sizes.get(key)
             if lengths is None:
-                try:
-                    sizes = [value.shape[role.dim] for value in values]
-                except IndexError:
-                    sizes = [rows_of(value, role.dim) for value in values]
-                lengths = self._spread(np.array(sizes, np.int64), having)
+                lengths = self._spread(_rows(values, lead, role.dim), having)
             column = concatenate(key, values, role.dim, numbers)
         draft = self._aimed(Draft(key, column, role, lengths), originals or values, having)
         if (draft.targets or (field and field.points_to)) and column.is_floating_point() and lengths is not None:
@@ -303,6 +299,13 @@ class Reader:
             0 if no_largest and not value.numel() else self.graphs[at].__inc__(name, value, self._storage(at, key[0]))
             for at, value in zip(having, values)
         ]
+
+
+def _rows(values: list[Tensor], lead: Tensor, dim: int) -> np.ndarray:
+    """The size of each along `dim`, provided that they can be concatenated. `numel` is faster than `shape`."""
+    if lead.numel():
+        return np.fromiter(map(Tensor.numel, values), np.int64, len(values)) // (lead.numel() // lead.shape[dim])
+    return np.array([rows_of(value, dim) for value in values], np.int64)
 
 
 def _stack(key: Key, values: list[Tensor], numbers: Sequence[int]) -> Tensor:

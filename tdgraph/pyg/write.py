@@ -145,7 +145,7 @@ class MarkedIncrements:
 
 def _increments(flat: Flat, value: Tensor, role: Role) -> Any:
     if role.shift_shape:
-        starts = np.stack([flat.offsets(key)[:-1] for key in role.points_to], 1).reshape(-1, *role.shift_shape)
+        starts = np.array([flat.offsets(key)[:-1] for key in role.points_to]).T.reshape(-1, *role.shift_shape)
     else:
         starts = flat.offsets(role.points_to[0])[:-1]
     incs = torch.from_numpy(starts)

@@ -72,5 +72,5 @@ if __name__ == "__main__":
 
     case = {"job": "gather", "width": None}
     column = gather.Column([torch.zeros(2, 9, dtype=torch.int64)], 1, 0, (0,))
-    plan = gather.Plan([[np.array([0, 9])]], [column], torch.device("cpu"), "triton")
-    plan.copy(*plan.locate(np.array([0])), [torch.int64], [0])
+    plan = gather.Plan([[np.array([0, 9])]], [column], [True], torch.device("cpu"), "triton")
+    plan.copy(*plan.locate(np.array([0])), [torch.int64])

@@ -21,6 +21,8 @@ def pooled(seed=0):
     x = torch.randn(9000, 32, generator=torch.Generator().manual_seed(seed), requires_grad=True)
     ptr = torch.tensor([0, 3, 3, 7000, 7050, 9000])
     results = (*ops.segment_reduce(x, ptr, ("sum", "max", "var", "logsumexp")), ops.segment_softmax(x, ptr))
+    even = torch.tensor([5, 5, *range(9, 9000, 290), 8990, 8990])
+    results += (*(ops.segment_reduce(x, even, name) for name in ("mean", "min")), ops.segment_softmax(x, even))
     gradient = torch.autograd.grad(results, x, [each.detach() for each in results])
     return [each.detach().numpy().tobytes() for each in (*results, *gradient)]
 
