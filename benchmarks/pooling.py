@@ -53,8 +53,8 @@ def measure(name, lengths, width, settings, device="cpu"):
     (slope,) = torch.autograd.grad(ways["PyG", 0](x.double()), x, upstream.double())
     for got, right in ((ways["tdgraph", 0](x), expected), (calls["tdgraph", 0](), slope)):
         assert (got - right).norm() <= 1e-3 * right.norm(), name
-    plain = x.detach()
-    calls["floor", 0] = lambda: (plain.sum(), torch.empty_like(plain).fill_(1))
+    plain, spare = x.detach(), torch.empty_like(x)
+    calls["floor", 0] = lambda: (plain.sum(), spare.fill_(1))
     measured = settings.compare(calls, rounds=7)
     return {peer: 1e6 * min(each for key, each in measured.items() if key[0] == peer) for peer, _ in measured}
 

@@ -50,3 +50,26 @@ def sum_run(context: Any, items: Any, count: Any) -> Any:
         return builder.extract_element(vector, _INDEX(0))
 
     return items.dtype(items, types.int64), generate
+
+
+@intrinsic
+def stream_line(context: Any, target: Any, source: Any) -> Any:
+    """Copy 64 bytes to an aligned address, past the cache, which spares reading them first. See `fence`."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        line = ir.VectorType(_INDEX, 16)
+        target, source = (builder.inttoptr(address, line.as_pointer()) for address in args)
+        store = builder.store(builder.load(source, align=1, typ=line), target, align=64)
+        store.set_metadata("nontemporal", builder.module.add_metadata([_INDEX(1)]))
+
+    return types.void(types.int64, types.int64), generate
+
+
+@intrinsic
+def fence(context: Any) -> Any:
+    """Let other threads see what was streamed."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        builder.fence("seq_cst")
+
+    return types.void(), generate

@@ -17,7 +17,7 @@ from numba import prange
 from torch import Tensor
 
 from tdgraph.kernels.memory import empty
-from tdgraph.kernels.numba_lanes import RUN, fill_run, sum_run
+from tdgraph.kernels.numba_lanes import RUN, fence, fill_run, stream_line, sum_run
 from tdgraph.kernels.numba_segments import NARROW, PIECE_ROWS, THREADED_ELEMENTS, ZERO, finite, fold
 from tdgraph.kernels.numba_tools import (
     cast,
@@ -32,6 +32,7 @@ from tdgraph.kernels.numba_tools import (
 )
 from tdgraph.kernels.stats import DOT, MAX, MAX_TIES, MIN, SUM, check_offsets
 
+UNCACHED = 1 << 24  # the bytes from which a gradient would not stay in the cache anyway
 GROUP = 4096  # the elements of narrow rows whose exponentials are taken in one loop
 
 
@@ -94,7 +95,8 @@ def _sums(mean: bool, ptr: Any, low: int, high: int, width: int, at: Arrays, zer
 
 
 def _sums_backward(mean: bool, ptr: Any, low: int, high: int, width: int, at: Arrays, zero: Any) -> None:
-    end, row = ptr[high], pointer(at.scratch, zero)
+    end, row, pitch = ptr[high], pointer(at.scratch, zero), width * size_of(zero)
+    streams = at.rows * pitch >= UNCACHED and (at.out | pitch) % 64 == 0
     for s in range(low, high):
         rows, out, grad = ptr[s + 1] - ptr[s], _row(at.out, ptr[s], width, zero), _row(at.grad, s, width, zero)
         if width == 1 and ptr[s + 1] + RUN <= end:  # what reaches into later segments is overwritten
@@ -105,8 +107,13 @@ def _sums_backward(mean: bool, ptr: Any, low: int, high: int, width: int, at: Ar
             for c in range(width):
                 row[c] = grad[c] / cast(rows, zero) if mean else grad[c]
             for r in range(rows):
-                for c in range(width):
-                    out[r * width + c] = row[c]
+                if streams:
+                    for byte in range(0, pitch, 64):
+                        stream_line(at.out + (ptr[s] + r) * pitch + byte, at.scratch + byte)
+                else:
+                    for c in range(width):
+                        out[r * width + c] = row[c]
+    fence()
 
 
 def _extremes(least: bool, ptr: Any, low: int, high: int, width: int, at: Arrays, zero: Any) -> None:

@@ -21,7 +21,7 @@ def pooled(seed=0):
     x = torch.randn(9000, 32, generator=torch.Generator().manual_seed(seed), requires_grad=True)
     ptr = torch.tensor([0, 3, 3, 7000, 7050, 9000])
     results = (*ops.segment_reduce(x, ptr, ("sum", "max", "var", "logsumexp")), ops.segment_softmax(x, ptr))
-    even = torch.tensor([5, 5, *range(9, 9000, 290), 8990, 8990])
+    even = torch.tensor([5, 5, *range(9, 8900, 290), 8990, 8990])
     results += (*(ops.segment_reduce(x, even, name) for name in ("mean", "min")), ops.segment_softmax(x, even))
     gradient = torch.autograd.grad(results, x, [each.detach() for each in results])
     return [each.detach().numpy().tobytes() for each in (*results, *gradient)]
@@ -42,6 +42,14 @@ def test_the_thread_count_changes_no_bit_and_is_kept(two_threads):
         results.append(pooled())
         assert torch.get_num_threads() == count
     assert results[0] == results[1] == results[2]
+
+
+@pytest.mark.parametrize("width", [128, 130])
+def test_a_gradient_that_is_larger_than_the_cache(width):
+    lengths = torch.randint(60, (1200,))
+    x, slopes = torch.zeros(int(lengths.sum()), width, requires_grad=True), torch.randn(len(lengths), width)
+    pooled = ops.segment_reduce(x, torch.nn.functional.pad(lengths.cumsum(0), (1, 0)))
+    assert torch.equal(torch.autograd.grad(pooled, x, slopes)[0], slopes.repeat_interleave(lengths, 0))
 
 
 def test_from_several_python_threads(two_threads):

@@ -220,3 +220,23 @@ def test_a_forced_back_end_that_cannot_run_is_an_error(monkeypatch):
         monkeypatch.setenv("TDGRAPH_BACKEND", name)
         with pytest.raises((RuntimeError, ValueError), match=message):
             segment_reduce(torch.ones(2, device=where), offsets([2], where))
+
+
+@pytest.mark.parametrize("width", [1, 3, 40, 130])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_one_reduction_equals_the_same_among_several(width, dtype):
+    """On the CPU these take different kernels."""
+    lengths = torch.cat([torch.randint(70, (20,)), torch.tensor([0, 32, 33, 290, 1, 2])])
+    ptr, rows = torch.nn.functional.pad(lengths.cumsum(0), (1, 0)) + 2, int(lengths.sum()) + 5
+    x = torch.randint(-9, 9, (rows, width)).to(dtype)
+    x[40, 0], x[90, -1], x[200, 0] = torch.nan, torch.inf, -torch.inf
+    slopes = torch.randn(len(lengths), width, dtype=dtype)
+    for name in ("sum", "mean", "max", "min"):
+        alone, among = segment_reduce(x.requires_grad_(), ptr, name), segment_reduce(x, ptr, (name, "var"))[0]
+        torch.testing.assert_close(alone, among, equal_nan=True)
+        torch.testing.assert_close(*(torch.autograd.grad(each, x, slopes) for each in (alone, among)))
+    alone, general = segment_softmax(x, ptr), segment_softmax(x, ptr.int())
+    torch.testing.assert_close(alone, general, equal_nan=True)
+    torch.testing.assert_close(
+        *(torch.autograd.grad(each, x, x.detach().cos()) for each in (alone, general)), equal_nan=True
+    )
