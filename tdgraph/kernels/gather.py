@@ -135,4 +135,5 @@ class Plan:
         addresses = [*map(Tensor.data_ptr, outs), *[dtype.itemsize for dtype in dtypes]]
         addresses += [0 if owner is None else owner.data_ptr() for owner in owners]
         tables = self._tensors, self._columns, np.array(addresses, np.int64), where, ptrs
-        return outs, owners, *self._kernel.copy(*tables, self._device)
+        offsets, outside = self._kernel.copy(*tables, self._device)
+        return outs, owners, offsets, outside

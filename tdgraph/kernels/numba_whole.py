@@ -43,7 +43,7 @@ class Arrays(NamedTuple):
     grad: int
     out: int
     extremes: int
-    scratch: int  # three rows of 8 bytes a column
+    scratch: np.int64  # three rows of 8 bytes a column
     rows: int
 
 
