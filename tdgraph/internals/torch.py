@@ -29,9 +29,14 @@ def is_traced(tensor: Tensor) -> bool:
     return torch._C._len_torch_dispatch_stack() > 0 or torch._C._is_tracing()
 
 
+def is_lazy(tensor: Tensor) -> bool:
+    """Whether `tensor` is a negation that was never carried out, or zeros without memory, as some gradients are."""
+    return tensor.is_neg() or tensor._is_zerotensor()
+
+
 def is_plain_eager(tensor: Tensor) -> bool:
     """Whether a dense `tensor` is raw, with no tracer and no transform at work."""
-    return not (is_traced(tensor) or is_transformed() or tensor.is_neg())
+    return not (is_traced(tensor) or is_transformed() or is_lazy(tensor))
 
 
 def bare_apply(function: type[torch.autograd.Function]) -> Any:
@@ -44,7 +49,7 @@ def is_raw(tensor: Tensor) -> bool:
     return (
         type(tensor) in _PLAIN
         and tensor.layout is torch.strided
-        and not (tensor.is_conj() or tensor.is_neg() or tensor.is_quantized or tensor.is_nested)
+        and not (tensor.is_conj() or is_lazy(tensor) or tensor.is_quantized or tensor.is_nested)
     )
 
 

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from tdgraph import kernels
+from tdgraph.internals.torch import is_lazy
 from tdgraph.kernels.stats import (
     CENTRE,
     DOT,
@@ -59,7 +60,7 @@ def _dense(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     """What a kernel may read through its address."""
     if tensor.dtype is not dtype:
         tensor = tensor.to(dtype)
-    return (tensor.resolve_neg() if tensor.is_neg() else tensor).contiguous()
+    return (tensor.clone() if is_lazy(tensor) else tensor).contiguous()
 
 
 def reduce(x: Tensor, ptr: Tensor, names: tuple[str, ...], for_backward: bool) -> list[Tensor]:

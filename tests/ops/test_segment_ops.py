@@ -240,3 +240,12 @@ def test_one_reduction_equals_the_same_among_several(width, dtype):
     torch.testing.assert_close(
         *(torch.autograd.grad(each, x, x.detach().cos()) for each in (alone, general)), equal_nan=True
     )
+
+
+@pytest.mark.parametrize("name", [*ALL, "softmax", "broadcast"])
+def test_a_gradient_of_zeros_without_memory(name, device):
+    x, ptr = torch.randn(3, 2, device=device, requires_grad=True), offsets([2, 0, 1], device)
+    others = {"softmax": segment_softmax, "broadcast": segment_broadcast}
+    result = others[name](x, ptr) if name in others else segment_reduce(x, ptr, name)
+    result.sgn().sum().backward()
+    assert x.grad.tolist() == [[0, 0]] * 3
