@@ -73,7 +73,8 @@ class Fetcher:
             return place, for_transport(self.gather(items))
         items = list(items) if type(items) is Run else items
         several = getattr(self.dataset, "__getitems__", None)
-        samples = several(items) if several else list(map(self.dataset.__getitem__, items))
+        # Not by `map`, which would take a transform's StopIteration for the end of the batch.
+        samples = several(items) if several else [self.dataset[item] for item in items]
         if isinstance(self.collate, Collater):
             return place, for_transport(self.collate.pack(samples, list(items)))
         return place, self.collate(samples)

@@ -347,3 +347,8 @@ def test_a_data_set_on_a_gpu_is_gathered_without_waiting():
         torch.cuda.set_sync_debug_mode("default")
     assert "compiled" in loader.explain()
     assert_same_value([batch.cpu() for batch in batches], list(PygLoader(graphs, 8)))
+
+
+def test_a_stop_in_a_transform_never_shortens_a_batch():
+    dataset = InMemory(molecules(8), lambda graph: next(iter([graph] * (graph.name != "graph 6"))))
+    assert_same_value(list(DataLoader(dataset, 4)), list(PygLoader(dataset, 4)))
