@@ -104,14 +104,31 @@ class GraphBatch(TensorLike, TensorClass, metaclass=KeepsOverrides, entries=ENTR
         """
         return cls._of(*disk_read.load(Path(path).absolute(), data_class))
 
-    load_memmap = load
+    @classmethod
+    def load_memmap(
+        cls,
+        prefix: str | os.PathLike[str],
+        device: Any = None,
+        non_blocking: bool = False,
+        *,
+        data_class: type | None = None,
+    ) -> GraphBatch:
+        """`load`, then `to`."""
+        return cls.load(prefix, data_class).to(device, non_blocking=non_blocking)
 
     def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
         """Write the graphs to the directory `path`, whole or not at all. `overwrite` may replace a data set there."""
         disk_write.save(self._current(), self._single, Path(path).absolute(), overwrite)
 
-    def memmap(self, prefix: str | os.PathLike[str], *, existsok: bool = False) -> GraphBatch:
-        """`save` with `overwrite=existsok`, then `load`."""
+    def memmap(
+        self,
+        prefix: str | os.PathLike[str],
+        copy_existing: bool = False,
+        *,
+        num_threads: int = 0,
+        existsok: bool = False,
+    ) -> GraphBatch:
+        """`save` with `overwrite=existsok`, then `load`. TensorClass's other two arguments have no effect."""
         self.save(prefix, overwrite=existsok)
         return self.load(prefix, self._current().schema.data_class)
 

@@ -4,10 +4,14 @@ from __future__ import annotations
 
 import itertools
 import os
+import sys
+import warnings
 from collections.abc import Iterator, Sized
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+from torch import Tensor
 from torch.utils.data import Dataset, IterableDataset
 from torch_geometric.data import Batch
 from tqdm.auto import tqdm
@@ -15,7 +19,8 @@ from tqdm.auto import tqdm
 from tdgraph.batch.core import Core
 from tdgraph.batch.sources import read_any
 from tdgraph.disk.write import Transaction
-from tdgraph.packed.field import Fields, IfPresent, check_declarations, declarations
+from tdgraph.internals import pyg
+from tdgraph.packed.field import Fields, IfPresent, check_declarations, declarations, declared
 from tdgraph.packed.indices import check_indices
 from tdgraph.packed.model import Key, Packed
 from tdgraph.packed.select import narrow
@@ -52,7 +57,7 @@ class DatasetWriter:
         self._fields, self._progress = fields or {}, progress
         self._warned: set[Key] = set()
         self._transaction = Transaction(Path(path).absolute(), append, overwrite)
-        self._open = True
+        self._open, self._process = True, os.getpid()
 
     def __len__(self) -> int:
         """The number of graphs so far, with those that it appends to."""
@@ -78,12 +83,13 @@ class DatasetWriter:
                     self._transaction.add(piece)
                     bar.update(len(piece))
         except BaseException:
-            self._transaction.written = before
+            self._transaction.roll_back(before)
             raise
 
     def _declared(self) -> Fields:
         written = self._transaction.written
-        return IfPresent({**self._fields, **({} if written is None else declarations(written.manifest.schema))})
+        saved = {} if written is None else declarations(written.manifest.schema)
+        return IfPresent({**self._fields, **{key: saved[key] for key in saved if not declared(self._fields, key)}})
 
     def _pieces(self, source: Any) -> Iterator[Packed]:
         source = source if isinstance(source, Core) else pyg_source.as_pyg(source)
@@ -100,13 +106,10 @@ class DatasetWriter:
                 yield from self._pack(run)
 
     def _pack(self, samples: Iterator[Any]) -> Iterator[Packed]:
-        wanted = 1  # it grows, so that a few huge graphs are not all read at once
-        while graphs := [as_graph(each, len(self) + at) for at, each in enumerate(itertools.islice(samples, wanted))]:
+        while graphs := _take(samples, len(self)):
             numbers = range(len(self), len(self) + len(graphs))
             piece = read_graphs(graphs, self._declared(), (), numbers)
             check_indices(piece, None, self._warned, numbers)
-            size = sum(tensor.nbytes for tensor in piece.tensors().values())
-            wanted = max(min(4 * wanted, PIECE_GRAPHS, PIECE_BYTES * len(graphs) // (size + 1)), 1)
             yield piece
 
     def close(self) -> None:
@@ -129,6 +132,10 @@ class DatasetWriter:
             self._open = False
             self._transaction.abort()
 
+    def __del__(self) -> None:
+        if getattr(self, "_open", False) and os.getpid() == self._process:
+            warnings.warn(f"The writer of {self._transaction.folder} was never closed, and saved nothing", stacklevel=2)
+
     def __enter__(self) -> DatasetWriter:
         return self
 
@@ -137,6 +144,25 @@ class DatasetWriter:
             self.close()
         else:
             self._abort()
+
+
+def _take(samples: Iterator[Any], first: int) -> list[Any]:
+    """The graphs of one piece."""
+    graphs, size = [], 0
+    for number, sample in enumerate(itertools.islice(samples, PIECE_GRAPHS), first):
+        graphs.append(as_graph(sample, number))
+        if (size := size + _weight(pyg.mappings(graphs[-1]))) >= PIECE_BYTES:
+            break
+    return graphs
+
+
+def _weight(value: Any) -> int:
+    """About as many bytes as `value` holds. A sparse tensor counts as if it were dense."""
+    if isinstance(value, Tensor):
+        return value.numel() * value.element_size()
+    if isinstance(value, (dict, list, tuple)):
+        return sum(map(_weight, value.values() if isinstance(value, dict) else value))
+    return value.nbytes if isinstance(value, np.ndarray) else sys.getsizeof(value)
 
 
 def _is_packed(source: Any) -> bool:

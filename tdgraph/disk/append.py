@@ -8,13 +8,13 @@ in size somewhere differ on one of them. Only their sizes are kept.
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch_geometric.data import Data, HeteroData
 
 from tdgraph.disk import files
 from tdgraph.disk.files import Array
@@ -22,7 +22,7 @@ from tdgraph.disk.manifest import Manifest
 from tdgraph.disk.values import to_lines
 from tdgraph.ops.segments import Segments, offsets_of
 from tdgraph.packed.join import reconcile
-from tdgraph.packed.model import NOTES, Key, Packed, SetKey, field_name, objects
+from tdgraph.packed.model import GRAPH, NOTES, Key, Packed, SetKey, field_name, objects
 
 BLOCK = 1 << 16  # the most graphs whose sizes or Python values are written at once
 
@@ -67,6 +67,7 @@ def append(folder: Path, written: Written | None, part: Packed) -> Written:
         earlier = {key: np.zeros(0, np.int64) for key in part.segments}
     else:
         saved = written.manifest
+        _check_declarations(saved, part)
         stand_in, part = reconcile([_stand_in(written, part), part], [0, len(saved)])
         earlier = sizes_of(stand_in)
         sets = _renamed_sets(folder, written, earlier)
@@ -75,11 +76,25 @@ def append(folder: Path, written: Written | None, part: Packed) -> Written:
         if isinstance(column, Tensor):
             values[key] = _append_rows(folder, saved.values.get(key), key, column, part, count)
         else:
-            text = (saved.values[key], saved.lines[key]) if key in saved.lines else _no_values(folder, key, count)
+            text = (saved.values[key], saved.lines[key]) if key in saved.lines else _new_column(folder, saved, key)
             values[key], lines[key] = _append_lines(folder, *text, key, column)
     sets = {key: files.extend_offsets(folder, array, sizes[key]) for key, array in sets.items()}
-    manifest = Manifest(part.schema, saved.class_name, False, sets, values, lines)
-    return Written(manifest, witnesses(earlier, sizes))
+    is_plain = saved.class_name in (Data.__name__, HeteroData.__name__)  # else `load` must warn of the subclass
+    class_name = part.schema.data_class.__name__ if is_plain else saved.class_name
+    return Written(Manifest(part.schema, class_name, False, sets, values, lines), witnesses(earlier, sizes))
+
+
+def _check_declarations(saved: Manifest, part: Packed) -> None:
+    """The earlier graphs are not read again, so a new declaration must be known to fit them."""
+    for key, role in part.schema.roles.items():
+        old = saved.schema.roles.get(key, role)
+        if role.declared and not old.declared:
+            fits = role.set in (old.set, *old.rivals) or (role.set == GRAPH and key[0] is not None)
+            if not fits or (role.points_to and (role.points_to != old.points_to or old.bounds in ("", "warning"))):
+                raise ValueError(
+                    f"{field_name(key)} is declared for graph {len(saved)} in another way than it was guessed for the "
+                    f"earlier ones. To declare it for all, write the data set anew with fields=."
+                )
 
 
 def _stand_in(written: Written, part: Packed) -> Packed:
@@ -124,20 +139,36 @@ def _append_rows(folder: Path, array: Array | None, key: Key, column: Tensor, pa
             f"{field_name(key)} of graph {graph} has rows of the shape {list(rows.shape[1:])}; "
             f"earlier graphs have {list(array.shape[1:])}"
         )
-    if rows.dtype != array.dtype and (wider := torch.promote_types(array.dtype, rows.dtype)) != array.dtype:
-        array = files.extend(folder, files.create(folder, wider, array.shape[1:]), files.read(folder, array))
+    if rows.dtype != array.dtype:
+        common, earlier = torch.promote_types(array.dtype, rows.dtype), files.read(folder, array)
+        if role.form != "number" and not (_is_exact(earlier, common) and _is_exact(rows, common)):  # those have notes
+            raise ValueError(
+                f"{field_name(key)} has the type {rows.dtype} from graph {count} on, and {array.dtype} before. "
+                f"Their common type {common} would round some values."
+            )
+        if common != array.dtype:
+            array = files.extend(folder, files.create(folder, common, array.shape[1:]), earlier)
     return files.extend(folder, array, rows)
 
 
-def _no_values(folder: Path, key: Key, count: int) -> tuple[Array, Array]:
-    """A new column, in which `count` graphs have None."""
-    text, offsets = files.create(folder, torch.uint8), files.create_offsets(folder)
-    return _append_lines(folder, text, offsets, key, np.broadcast_to(objects([None]), count))
+def _is_exact(rows: Tensor, dtype: torch.dtype) -> bool:
+    """Whether promotion to `dtype` keeps the values. It can round only integers."""
+    if rows.dtype is dtype or rows.is_floating_point() or rows.is_complex():
+        return True
+    return all(torch.equal(block.to(dtype.to_real()).long(), block.long()) for block in files.blocks(rows))
 
 
-def _append_lines(folder: Path, text: Array, offsets: Array, key: Key, values: Sequence[Any] | Any) -> Any:
+def _new_column(folder: Path, saved: Manifest, key: Key) -> tuple[Array, Array]:
+    """A column of Python values for the earlier graphs: None, or their integers as the notes of a field of floats."""
+    values = np.broadcast_to(objects([None]), len(saved))
+    if key[-1] == NOTES and key[:-1] in saved.values:
+        values = files.read(folder, saved.values[key[:-1]]).numpy()
+    return _append_lines(folder, files.create(folder, torch.uint8), files.create_offsets(folder), key, values)
+
+
+def _append_lines(folder: Path, text: Array, offsets: Array, key: Key, values: Any) -> tuple[Array, Array]:
     name = field_name(key[:-1] if key[-1] is NOTES else key)
     for start in range(0, len(values), BLOCK):
-        raw, lengths = to_lines(values[start : start + BLOCK], name, offsets.shape[0] - 1)
+        raw, lengths = to_lines(values[start : start + BLOCK].tolist(), name, offsets.shape[0] - 1)
         text, offsets = files.extend(folder, text, raw), files.extend_offsets(folder, offsets, lengths)
     return text, offsets

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import mmap
 import os
@@ -10,8 +11,9 @@ import secrets
 import sys
 import weakref
 import zlib
+from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 import torch
@@ -53,9 +55,22 @@ class Mapping(mmap.mmap):
 _mappings: weakref.WeakSet[Mapping] = weakref.WeakSet()
 
 
+@contextlib.contextmanager
+def opened(path: Path, mode: str) -> Iterator[IO[Any]]:
+    """`open`, where a later error, such as a full disk, names the file too."""
+    try:
+        with open(path, mode) as file:
+            yield file
+    except OSError as error:
+        error.filename = str(path)
+        raise
+
+
 def map_bytes(path: Path, size: int) -> Tensor:
     """uint8 [size], backed by the file."""
-    with open(path, "rb") as file, ordinary_tensors():
+    if not path.exists():
+        raise FileNotFoundError(f"{path} is missing: its data set is incomplete, or has been replaced meanwhile")
+    with opened(path, "rb") as file, ordinary_tensors():
         if (found := os.fstat(file.fileno()).st_size) < size:
             raise ValueError(f"{path} is cut short: it has {found} bytes, and should have {size}")
         if not size:
@@ -108,14 +123,17 @@ def create_offsets(folder: Path) -> Array:
     return extend_offsets(folder, create(folder, torch.int64)._replace(total=0, checksum=0), np.zeros(1, np.int64))
 
 
+def blocks(rows: Tensor) -> tuple[Tensor, ...]:
+    return rows.detach().split(max(BLOCK * len(rows) // (rows.nbytes + 1), 1))
+
+
 def extend(folder: Path, array: Array, rows: Tensor) -> Array:
     """Write `rows` after those of `array`, over whatever an unfinished writer left there."""
     if rows.numel():
-        step = max(BLOCK // (rows.nbytes // len(rows)), 1)
-        with open(array.path(folder), "r+b") as file:
+        with opened(array.path(folder), "r+b") as file:
             file.seek(array.nbytes)
-            for start in range(0, len(rows), step):
-                block = rows[start : start + step].detach().to("cpu", array.dtype).resolve_conj().resolve_neg()
+            for part in blocks(rows):
+                block = part.to("cpu", array.dtype).resolve_conj().resolve_neg()
                 file.write(block.contiguous().as_strided((block.numel(),), (1,)).view(torch.uint8).numpy().data)
     return array._replace(shape=(array.shape[0] + len(rows), *array.shape[1:]))
 

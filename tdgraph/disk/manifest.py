@@ -74,8 +74,8 @@ def write(folder: Path, manifest: Manifest) -> None:
         checks = {} if array.total is None else {"total": array.total, "crc32": array.checksum}
         meta[array.name] = {"device": "cpu", "shape": array.shape, "dtype": str(array.dtype), **checks}
     meta["crc32"] = _checksum(meta)
-    with open(folder / DRAFT, "w", encoding="ascii") as file:
-        json.dump(meta, file, indent=1)
+    with files.opened(folder / DRAFT, "wb") as file:
+        file.write(json.dumps(meta, indent=1).encode())
         file.flush()
         os.fsync(file.fileno())
     os.replace(folder / DRAFT, folder / NAME)
@@ -96,7 +96,7 @@ def read(folder: Path) -> Manifest:
         manifest = _parse(meta) if version <= FORMAT else None
         fault = "" if manifest is None else _disagreement(manifest)
     except (ValueError, LookupError, TypeError, AttributeError) as error:
-        raise ValueError(f"{path} is damaged, or is no manifest of tdgraph: {error!r}") from error
+        raise ValueError(f"{path} is damaged, or is not that of a GraphBatch: {error!r}") from error
     if manifest is None:
         raise ValueError(f"{path} has format version {version}, and this tdgraph reads up to {FORMAT}. Upgrade it.")
     if fault or meta.get("crc32") != _checksum(meta):

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable
+from multiprocessing.context import get_spawning_popen
 from multiprocessing.reduction import ForkingPickler
 from pathlib import Path
 from typing import Any
@@ -77,4 +79,16 @@ def by_path(packed: Packed) -> _Call:
     return _Call(Packed, packed.schema, segments, {key: found.get(key, rest.get(key)) for key in packed.columns})
 
 
-ForkingPickler.register(Packed, lambda packed: by_path(packed).__reduce__())
+# A process that is being spawned inherits the descriptors of shared tensors after all is pickled. So the copies
+# that `by_path` makes must live until then.
+_sent: weakref.WeakKeyDictionary[Any, list[_Call]] = weakref.WeakKeyDictionary()
+
+
+def _for_process(packed: Packed) -> tuple[Any, ...]:
+    call = by_path(packed)
+    if (process := get_spawning_popen()) is not None:
+        _sent.setdefault(process, []).append(call)
+    return call.__reduce__()
+
+
+ForkingPickler.register(Packed, _for_process)

@@ -1,7 +1,8 @@
 """A write to a data set's directory, which takes effect whole or not at all.
 
 New graphs go into new files, or past the end that the manifest gives for the old ones. Until the manifest is
-replaced, a reader sees none of it, whatever happens to the writer.
+replaced, a reader sees none of it, whatever happens to the writer. During a first write the manifest's draft
+exists, which tells the remains of a killed writer from a data set that has lost its manifest.
 """
 
 from __future__ import annotations
@@ -31,7 +32,7 @@ class Transaction:
     """Holds the directory against other writers until `commit` or `abort`.
 
     Attributes:
-        written: the graphs so far, if any were given. Set it to an earlier value to take an `add` back.
+        written: the graphs so far, if any were given.
     """
 
     def __init__(self, folder: Path, append: bool, overwrite: bool) -> None:
@@ -72,6 +73,18 @@ class Transaction:
                 raise self._exists()
             elif not any(map(_is_array, self.folder.iterdir())):
                 manifest.read(self.folder)  # it may be another program's, which is not ours to replace
+        elif overwrite or (self.folder / manifest.DRAFT).exists() or not any(map(_is_array, self.folder.iterdir())):
+            (self.folder / manifest.DRAFT).touch()
+        else:
+            raise FileNotFoundError(
+                f"{self.folder / manifest.NAME} is missing, but the other files of a data set are there. "
+                f"Restore it, or pass overwrite=True to replace them."
+            )
+        self._sweep()
+
+    def roll_back(self, written: Written | None) -> None:
+        """Return to an earlier value of `written`, and free the space of what was added since."""
+        self.written = written
         self._sweep()
 
     def add(self, part: Packed) -> None:
@@ -87,7 +100,7 @@ class Transaction:
         saved = dataclasses.replace(self.written.manifest, single=single)
         try:
             for array in saved.arrays():
-                with open(array.path(self.folder), "r+b") as file:
+                with files.opened(array.path(self.folder), "r+b") as file:
                     os.fsync(file.fileno())
             self._sync_folder()
             manifest.write(self.folder, saved)
@@ -98,7 +111,8 @@ class Transaction:
     def abort(self) -> None:
         """Remove whatever the manifest does not name, and let other writers in."""
         try:
-            self._sweep()
+            self.roll_back(None)
+            (self.folder / manifest.DRAFT).unlink(missing_ok=True)
         finally:
             self._lock.release()
         if self._made and not (self.folder / manifest.NAME).exists():
@@ -123,12 +137,13 @@ class Transaction:
             saved = None
         except ValueError:
             return  # damaged or newer: nobody can say which files it needs
-        sizes = {array.path(self.folder): array.nbytes for array in (saved.arrays() if saved is not None else ())}
+        needed = [each for each in (saved, self.written and self.written.manifest) if each is not None]
+        sizes = {array.path(self.folder): array.nbytes for each in needed for array in each.arrays()}
         for path in list(self.folder.iterdir()):
             with contextlib.suppress(PermissionError):  # Windows keeps a mapped file as it is
                 if path in sizes and path.stat().st_size > sizes[path]:
                     os.truncate(path, sizes[path])
-                elif path not in sizes and (_is_array(path) or path.name == manifest.DRAFT):
+                elif path not in sizes and _is_array(path):
                     path.unlink()
 
 

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from tdgraph.ops.segments import Segments, offsets_of
+from tdgraph.packed.indices import check_indices
 from tdgraph.packed.model import GRAPH, TENSOR_FORMS, Key, Packed, Role, SetKey, field_name, objects, own_set
 from tdgraph.packed.roles import MAIN_LEVELS, Draft, decide
 
@@ -52,7 +53,7 @@ def _other_dims(tensor: Tensor, dim: int) -> tuple[Any, ...]:
 
 def cat(parts: Sequence[Packed], numbers: list[int] | None = None) -> Packed:
     """All the graphs of `parts`, copied. Messages call each part's first graph by `numbers`."""
-    parts = reconcile(parts, numbers)
+    given, parts = parts, reconcile(parts, numbers)
     first = parts[0]
     numbers = numbers or offsets_of(np.array([len(part) for part in parts])).tolist()
     columns: dict[Key, Any] = {}
@@ -63,7 +64,12 @@ def cat(parts: Sequence[Packed], numbers: list[int] | None = None) -> Packed:
         else:
             columns[key] = np.concatenate(pieces)
     segments = {key: Segments(offsets_of(_lengths(parts, key)), first.device) for key in first.segments}
-    return Packed(first.schema, segments, columns)
+    joined = Packed(first.schema, segments, columns)
+    for key, role in first.schema.roles.items():
+        # One part's declaration makes an index of the others' values too.
+        if role.bounds == "markers" and not all(part.schema.roles.get(key, role).declared for part in given):
+            check_indices(joined, [key])
+    return joined
 
 
 def _lengths(parts: Sequence[Packed], key: SetKey | None) -> np.ndarray:
@@ -112,8 +118,12 @@ def _draft(key: Key, parts: Sequence[Packed], numbers: list[int]) -> Draft | Non
     lead, role = max(having, key=lambda pair: (_sureness(pair[1]), parts[pair[0]].segments[pair[1].set].total > 0))
     if role.form == "count":
         return Draft(key, None, role)
-    if role.form == "notes" and len(having) < len(parts) and parts[lead].schema.roles[key[:-1]].form != "exotic":
-        return None
+    if role.form == "notes" and len(having) < len(parts):
+        forms = {part.schema.roles.get(key[:-1], Role()).form for part in parts}
+        if forms == {"number"}:  # integers, which had no notes, become floats beside the others
+            return Draft(key, [objects(part.columns.get(key, part.columns[key[:-1]]).tolist()) for part in parts], role)
+        if "exotic" not in forms:
+            return None
     model = parts[lead].columns[key]
     columns = [
         _stand_in(key, part, model, role, numbers[at], numbers[lead]) if roles[at] is None else part.columns[key]

@@ -229,7 +229,7 @@ class Reader:
             self._expect(key, values, having, ("number",))
             raise ValueError(f"{field_name(key)} does not fit a tensor: {error}") from error
         drafts = [self._aimed(Draft(key, column, Role(form="number")), values, having)]
-        if column.is_floating_point():  # float32 has rounded them
+        if column.is_floating_point() and drafts[0].role.form == "number":  # float32 has rounded them
             drafts.append(Draft((*key, NOTES), self._per_graph(values, having), Role(form="notes")))
         return drafts
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -77,7 +77,14 @@ def samples(source: Any) -> Iterator[Any]:
         raise TypeError(
             f"Expected Data, HeteroData, a Batch, a data set or a sequence of graphs, not {type(source).__name__}"
         )
-    return iter(source)
+    return iter(source) if isinstance(source, Collection) else map(_snapshot, source)
+
+
+def _snapshot(sample: Any) -> Any:
+    """A generator may fill the same graph again before this one is packed."""
+    if isinstance(sample, dict):
+        return {name: _snapshot(value) for name, value in sample.items()}
+    return sample.clone() if isinstance(sample, (BaseData, Tensor)) else sample
 
 
 def read(source: Any, fields: Fields | None = None, regrouped: set[SetKey] | None = None) -> Packed:

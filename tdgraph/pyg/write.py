@@ -188,10 +188,12 @@ def _split(packed: Packed, column: Any, role: Role, notes: np.ndarray | None) ->
 
 
 def to_graphs(packed: Packed) -> list[Any]:
-    """A PyG graph for each graph. Their tensors are views of the columns."""
+    """A PyG graph for each graph. Their tensors are views of the columns, but for indices, which must stay valid."""
     schema, count = packed.schema, len(packed)
     if not count:
         return []
+    indices = {key: column.clone() for key, column in packed.tensors().items() if schema.roles[key].points_to}
+    packed = packed.updated(columns=indices)
     mappings: dict[Any, list[dict[str, Any]]] = {store: [{} for _ in range(count)] for store in schema.stores}
     for key, role in schema.roles.items():
         if role.form == "notes":

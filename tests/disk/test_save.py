@@ -16,6 +16,7 @@ import numpy as np
 import pytest
 import torch
 from tensordict import TensorDict
+from torch.utils.data import ConcatDataset
 from torch_geometric import EdgeIndex
 from torch_geometric.data import Data, HeteroData
 from torch_geometric.loader import DataLoader as PygLoader
@@ -138,7 +139,7 @@ def test_a_subclass_comes_back_through_data_class(tmp_path):
     collate(sample(pair)).save(tmp_path)
     with pytest.warns(UserWarning, match="data_class=Pair"):
         assert type(GraphBatch.load(tmp_path)[0].to_pyg()) is Data
-    assert type(GraphBatch.load_memmap(tmp_path, Pair)[0].to_pyg()) is Pair
+    assert type(GraphBatch.load_memmap(tmp_path, "cpu", data_class=Pair)[0].to_pyg()) is Pair
     with pytest.raises(TypeError, match="data_class must be Data"):
         GraphBatch.load(tmp_path, HeteroData)
 
@@ -229,10 +230,11 @@ def test_torch_save_holds_the_values(saved):
 
 def test_a_spawned_worker(saved):
     graphs, folder = saved
-    loader = DataLoader(
-        GraphBatch.load(folder)[5:], 9, exclude_keys=["pos"], num_workers=1, multiprocessing_context="spawn"
-    )
-    assert_same_value(list(loader), list(PygLoader(graphs[5:], 9, exclude_keys=["pos"])))
+    edited = GraphBatch.load(folder)
+    edited.y = edited.y.clone()
+    slices = GraphBatch.load(folder)[5:], edited[:4], collate(graphs)[:4]  # by path, by both, and by value
+    loader = DataLoader(ConcatDataset(slices), 9, exclude_keys=["pos"], num_workers=1, multiprocessing_context="spawn")
+    assert_same_value(list(loader), list(PygLoader(graphs[5:] + 2 * graphs[:4], 9, exclude_keys=["pos"])))
 
 
 def test_a_read_only_directory_opens(saved, monkeypatch):

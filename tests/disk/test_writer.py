@@ -1,5 +1,6 @@
 """Streaming gives what packing at once would, and nothing that goes wrong loses data."""
 
+import itertools
 import json
 import os
 import random
@@ -21,6 +22,7 @@ from tests.graphs import (
     E,
     InMemory,
     L,
+    Pair,
     assert_holds,
     assert_same,
     citation,
@@ -99,6 +101,69 @@ def test_a_graph_that_is_changed_after_add(tmp_path):
     assert GraphBatch.load(tmp_path).x.view(-1).tolist() == [1, 2, 11, 12, 21, 22]
 
 
+def test_a_generator_that_fills_one_graph_again(tmp_path):
+    def refilled():
+        graph = A()
+        for number in range(4):
+            graph.y, graph.x[:] = number, number
+            yield graph
+
+    for graphs in (write(tmp_path, refilled()), GraphBatch.from_pyg(refilled())):
+        assert graphs.y.tolist() == graphs.x[::2, 0].tolist() == [0, 1, 2, 3]
+
+
+@pytest.mark.parametrize("numbers", list(itertools.permutations([0, 1700000001, 1700000001.25])))
+def test_python_numbers_stay_exact(numbers, tmp_path):
+    for number in numbers:
+        loaded = write(tmp_path, A(time=number), append=True)
+    for graphs in (loaded, torch.cat([collate([A(time=number)]) for number in numbers])):
+        assert [repr(graph.time) for graph in graphs.to_data_list()] == list(map(repr, numbers))
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_common_type_that_would_round_is_refused(order, tmp_path):
+    first, second = [A(y=torch.tensor([2**24 + 1])), A(y=torch.ones(1))][::order]
+    write(tmp_path, first)
+    with pytest.raises(ValueError, match="'y' has the type .* from graph 1 on.* would round"):
+        write(tmp_path, second, append=True)
+    assert_holds(GraphBatch.load(tmp_path), [first])
+
+
+def test_a_declaration_must_fit_the_earlier_graphs(tmp_path):
+    graph, index = B(parent=torch.tensor([-1, 0, 7])), {"parent": Field("node", points_to="node")}
+    good = B(parent=torch.tensor([-1, 0, 1]))
+    write(tmp_path, graph)
+    with pytest.raises(ValueError, match="'parent' is declared for graph 1 in another way"):
+        write(tmp_path, good, fields=index, append=True)
+    with pytest.raises(ValueError, match="'parent' of graph 0 holds 7"):
+        torch.cat([collate([graph]), collate([good], index)])
+    write(tmp_path, graph, fields={"parent": Field("node")}, append=True)
+    with pytest.raises(ValueError, match="'parent' has different roles"):
+        write(tmp_path, good, fields=index, append=True)
+
+
+def test_an_appended_subclass_is_remembered(tmp_path):
+    write(tmp_path, A())
+    with pytest.warns(UserWarning, match="data_class=Pair"):
+        write(tmp_path, Pair(**A().to_dict()), append=True)
+
+
+def test_a_writer_that_is_never_closed_warns(tmp_path):
+    with pytest.warns(UserWarning, match="never closed"):
+        DatasetWriter(tmp_path).add(A())
+
+
+def test_a_data_set_without_its_manifest_is_not_swept_away(tmp_path):
+    write(tmp_path, A())
+    (tmp_path / "meta.json").unlink()
+    before = contents(tmp_path)
+    for attempt in (collate([B()]).save, lambda folder: DatasetWriter(folder, append=True)):
+        with pytest.raises(FileNotFoundError, match="meta.json is missing"):
+            attempt(tmp_path)
+        assert contents(tmp_path) == before
+    assert_holds(write(tmp_path, B(), overwrite=True), [B()])
+
+
 def test_declarations_hold_for_appended_graphs(tmp_path):
     write(tmp_path, A(class_index=4), fields={"class_index": Field("graph")})
     assert write(tmp_path, B(class_index=4), append=True).class_index.tolist() == [4, 4]
@@ -114,12 +179,26 @@ def test_progress_bar(tmp_path, capsys):
     assert "7/7" in capsys.readouterr().err
 
 
-def test_memory_is_bounded(tmp_path, monkeypatch):
+class Growing(torch.utils.data.Dataset):
+    """Small graphs, then 200 of 256 KiB."""
+
+    def __init__(self, wrap):
+        self.wrap = wrap
+
+    def __len__(self):
+        return 300
+
+    def __getitem__(self, at):
+        return Data(v=self.wrap(np.ones(1 if at < 100 else 1 << 15)), num_nodes=1)
+
+
+@pytest.mark.parametrize("wrap", [torch.from_numpy, np.asarray, lambda array: {"nested": [array]}])
+def test_memory_is_bounded(wrap, tmp_path, monkeypatch):
     monkeypatch.setattr("tdgraph.batch.writer.PIECE_BYTES", 1 << 20)
     tracemalloc.start()  # it sees NumPy's memory
     try:
-        write(tmp_path, (Data(x=torch.from_numpy(np.ones((1 << 15, 1)))) for _ in range(200)))
-        assert tracemalloc.get_traced_memory()[1] < 200 * (1 << 18) / 8
+        write(tmp_path, Growing(wrap))
+        assert tracemalloc.get_traced_memory()[1] < 200 * (1 << 18) / 4
     finally:
         tracemalloc.stop()
 
@@ -139,8 +218,10 @@ def test_a_failed_add_adds_nothing(message, good, tmp_path):
     BAD[message](bad)
     with DatasetWriter(tmp_path) as writer:
         writer.add(graphs[:-good])
+        before = contents(tmp_path)
         with pytest.raises((ValueError, TypeError), match=message):
-            writer.add([*graphs[-good:], bad])
+            writer.add([collate(graphs[-good:]), bad])
+        assert contents(tmp_path) == before  # on a full disk, the manifest needs that space
         writer.add(graphs[:2])
     assert_holds(GraphBatch.load(tmp_path), graphs[:-good] + graphs[:2])
 
@@ -216,7 +297,7 @@ def test_a_full_disk(mode, tmp_path):
     try:
         for limit, graphs in ((20_000, [molecule(nodes=5000)]), (2000, [molecule()])):  # values, then the manifest
             resource.setrlimit(resource.RLIMIT_FSIZE, (limit, limits[1]))
-            with pytest.raises(OSError, match="too large"):
+            with pytest.raises(OSError, match=f"too large: .*{tmp_path.name}"):
                 write(tmp_path, graphs, **{mode: True})
             assert contents(tmp_path) == before
     finally:

@@ -340,3 +340,18 @@ def test_the_pyg_side_has_every_field(kind):
         assert_same_value(batch[name], value, name)
         if name in graphs[2]:
             assert_same_value(getattr(batch[2], name), graphs[2][name], name)
+
+
+def test_a_float_on_a_type_that_some_graphs_lack():
+    graphs = [citation(), citation()]
+    graphs[0]["venue"].x, graphs[0]["venue"].rank = torch.ones(1, 1), 0.5
+    for batch in (collate(graphs), torch.cat([collate([graph]) for graph in graphs])):
+        assert batch.to_pyg()["venue"].rank.tolist() == [0.5]
+        assert [graph["venue"].rank.tolist() for graph in batch.to_data_list()] == [[0.5], []]
+
+
+def test_separate_graphs_cannot_spoil_an_index():
+    batch = collate([A(), B()])
+    for graph in (batch.to_data_list()[1], batch[1].to_pyg()):
+        graph.edge_index[0, 0] = 7
+    assert_holds(batch, [A(), B()])
