@@ -1,6 +1,7 @@
 """Measure tdgraph beside PyG, tensordict, torch-scatter and the floor of copying the bytes.
 
-Results are compared before they are timed. The tables go to OUT/results.md, and a plot to OUT/results.png.
+Results are compared with a peer's before they are timed side by side.
+The tables go to OUT/results.md, and a plot to OUT/results.png.
 """
 
 import argparse

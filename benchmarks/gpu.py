@@ -4,12 +4,13 @@ import torch
 import torch_geometric
 from torch_geometric.loader import DataLoader as PygLoader
 
+import tdgraph
 from benchmarks import pooling
 from benchmarks.data import offsets, sizes
 from benchmarks.loading import per_batch
 from benchmarks.timing import Table, assert_same, drain, times
 from benchmarks.training import Model, plain_trainer, trainer
-from tdgraph import BudgetSampler, DataLoader, GraphBatch, nn, ops
+from tdgraph import BudgetSampler, DataLoader, GraphBatch, ops
 
 
 def shapes(settings):
@@ -34,6 +35,7 @@ def bandwidth(settings, device):
 
 def loading(dataset, settings, device):
     theirs = PygLoader(dataset, 1024, shuffle=True)
+    pinned = PygLoader(dataset, 1024, shuffle=True, pin_memory=True, num_workers=2, persistent_workers=True)
     ours = {
         "from the host": DataLoader(dataset, 1024, shuffle=True, device=device),
         "from the device": DataLoader(GraphBatch.from_pyg(dataset).to(device), 1024, shuffle=True),
@@ -43,10 +45,14 @@ def loading(dataset, settings, device):
         expected = next(iter(theirs)).to(device)
         torch.manual_seed(0)
         assert_same(next(iter(loader)), expected)
-    epochs = {"PyG": lambda: drain(batch.to(device) for batch in theirs)()}
+    epochs = {
+        "PyG": lambda: drain(batch.to(device) for batch in theirs)(),
+        "PyG, pinned, 2 workers": lambda: drain(batch.to(device, non_blocking=True) for batch in pinned)(),
+    }
     ms = per_batch(settings.compare(epochs | {name: drain(each) for name, each in ours.items()}, rounds=3), theirs)
     gains = {name: ms["PyG"] / ms[name] for name in ours}
-    rows = [{"data set": name, "PyG": ms["PyG"], "tdgraph": ms[name], "gain": times(gains[name])} for name in ours]
+    peers = {name: ms[name] for name in epochs}
+    rows = [{"data set": name, **peers, "tdgraph": ms[name], "gain": times(gains[name])} for name in ours]
     return Table("Loading to the device (ms a batch of 1,024 molecules)", rows, gains)
 
 
@@ -63,10 +69,11 @@ def training(dataset, settings, device, **compile_options):
 
     compiled, padded = torch.compile(loss, fullgraph=True, dynamic=False, **compile_options), next(iter(loader))
     real = GraphBatch.from_pyg(padded)[padded.graph_mask].to_pyg()
-    expected = model.to(device).errors(real, nn.global_mean_pool).mean()
+    expected = model.to(device).errors(real, torch_geometric.nn.global_mean_pool).mean()
     torch.testing.assert_close(compiled(model, padded).detach().clone(), expected, rtol=1e-3, atol=1e-3)
     epochs = {
         "PyG": plain_trainer(torch_geometric, model, dataset, 128, device),
+        "tdgraph, eager": plain_trainer(tdgraph, model, dataset, 128, device),
         "tdgraph": trainer(model, loader, compiled, device),
     }
     ms = {name: 1000 * each for name, each in settings.compare(epochs, rounds=3).items()}

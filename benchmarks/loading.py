@@ -8,16 +8,18 @@ from torch_geometric.transforms import AddSelfLoops
 
 from benchmarks.timing import Table, assert_same, drain, seconds, times
 from tdgraph import DataLoader
+from tdgraph.kernels.memory import empty
 
 
 def loaders(dataset, size, **options):
-    """PyG's loader and ours, after their first batches were compared."""
+    """PyG's loader and ours, after the first batches of two epochs were compared."""
     pair = [
         kind(dataset, size, shuffle=True, generator=torch.Generator().manual_seed(0), **options)
         for kind in (PygLoader, DataLoader)
     ]
-    for theirs, ours in itertools.islice(zip(*pair), 3):
-        assert_same(ours, theirs)
+    for _ in range(2):
+        for theirs, ours in itertools.islice(zip(*pair), 3):
+            assert_same(ours, theirs)
     return pair
 
 
@@ -28,7 +30,7 @@ def copying(loader):
         for batch in loader
     ]
     pieces = torch.randint(255, (sum(sizes),), dtype=torch.uint8).split(sizes)
-    return lambda: [piece.clone().numel() for piece in pieces]
+    return lambda: [empty(piece.shape, piece.dtype).copy_(piece).numel() for piece in pieces]
 
 
 def per_batch(measured, loader):

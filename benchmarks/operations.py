@@ -14,7 +14,9 @@ def indexing(whole):
     """tensordict's indexing of the same jagged fields, and ours. Each call takes other graphs."""
     plain = TensorDict({**whole.nodes, **whole.edges, "y": whole.y}, batch_size=whole.batch_size).contiguous()
     choices = [torch.randperm(len(whole))[:128] for _ in range(300)]
-    assert torch.equal(plain[choices[0]]["x"].values(), whole[choices[0]].x)
+    theirs, ours = plain[choices[0]], whole[choices[0]]
+    for name, jagged in {**ours.nodes, **ours.edges}.items():
+        assert torch.equal(theirs[name].values(), jagged.values()), name
     first, second = itertools.cycle(choices), itertools.cycle(choices)
     return lambda: plain[next(first)], lambda: whole[next(second)]
 
@@ -31,8 +33,8 @@ def run(datasets, settings):
 
         cases = {
             "half the graphs": (lambda: Batch.from_data_list(theirs[half]), lambda: ours[half]),  # noqa: B023
-            "the same, as a Batch": (lambda: Batch.from_data_list(theirs[half]), lambda: ours[half].to_pyg()),  # noqa: B023
-            "cat of two": (lambda: rejoin(theirs, theirs), lambda: torch.cat([ours, ours])),  # noqa: B023
+            "half the graphs, as a Batch": (lambda: Batch.from_data_list(theirs[half]), lambda: ours[half].to_pyg()),  # noqa: B023
+            "cat of two, as a Batch": (lambda: rejoin(theirs, theirs), lambda: torch.cat([ours, ours]).to_pyg()),  # noqa: B023
             "to_data_list": (theirs.to_data_list, ours.to_data_list),
             "from_pyg of a Batch": (theirs.to_data_list, lambda: GraphBatch.from_pyg(theirs)),  # noqa: B023
             "to_pyg": (lambda: Batch.from_data_list(graphs), ours.to_pyg),  # noqa: B023
@@ -47,7 +49,7 @@ def run(datasets, settings):
         for name, (peer, own) in cases.items():
             us = {key: 1e6 * each for key, each in settings.compare({"peer": peer, "tdgraph": own}).items()}
             table.rows.append({"operation": name, "graphs": size, **us, "gain": times(us["peer"] / us["tdgraph"])})
-            if size == 128 and name in ("index into the data set", "half the graphs", "to_data_list"):
+            if size == 128 and name in ("index into the data set", "half the graphs, as a Batch", "to_data_list"):
                 table.gains[name] = us["peer"] / us["tdgraph"]
     table.note = (
         "The peer is tensordict for the index, and PyG otherwise. PyG has no conversions, so `from_pyg` stands "

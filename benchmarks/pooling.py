@@ -8,7 +8,10 @@ from torch_geometric import utils
 
 from benchmarks.data import offsets
 from benchmarks.timing import Table, times
-from tdgraph import GraphBatch, ops
+from tdgraph import GraphBatch, nn, ops
+
+OURS = ("tdgraph", "tdgraph.nn")
+DROP_INS = {"sum": nn.global_add_pool, "mean": nn.global_mean_pool, "max": nn.global_max_pool}
 
 
 def contenders(name, ptr):
@@ -23,12 +26,14 @@ def contenders(name, ptr):
 
     if name == "softmax":
         ways = {("tdgraph", 0): lambda x: ops.segment_softmax(x, ptr)}
+        ways["tdgraph.nn", 0] = lambda x: nn.softmax(x, index, None, count)
         ways["PyG", 0], ways["PyG", 1] = (
             lambda x: utils.softmax(x, index, None, count),
             lambda x: utils.softmax(x, ptr=ptr),
         )
     else:
         ways = {("tdgraph", 0): lambda x: ops.segment_reduce(x, ptr, name)}
+        ways["tdgraph.nn", 0] = lambda x: DROP_INS[name](x, index, count)
         ways["PyG", 0] = lambda x: utils.scatter(x, index, 0, count, name)
     ways["torch", 0] = by_segment_reduce
     if importlib.util.find_spec("torch_scatter"):
@@ -51,8 +56,12 @@ def measure(name, lengths, width, settings, device="cpu"):
     upstream = torch.randn_like(expected, dtype=x.dtype)
     calls = {key: lambda way=way: torch.autograd.grad(way(x), x, upstream)[0] for key, way in ways.items()}
     (slope,) = torch.autograd.grad(ways["PyG", 0](x.double()), x, upstream.double())
-    for got, right in ((ways["tdgraph", 0](x), expected), (calls["tdgraph", 0](), slope)):
-        assert (got - right).norm() <= 1e-3 * right.norm(), name
+    for key, way in ways.items():
+        # The peers' sums lose digits in a long segment, and they differ on the gradient of a rare tied maximum.
+        tolerance = 1e-5 if key[0] in OURS and name != "max" else 1e-2
+        for got, right in ((way(x), expected), (calls[key](), slope)):
+            assert (got - right).norm() <= tolerance * right.norm(), (name, key)
+    assert name != "max" or all(torch.equal(way(x).double(), expected) for way in ways.values())
     plain, spare = x.detach(), torch.empty_like(x)
     calls["floor", 0] = lambda: (plain.sum(), spare.fill_(1))
     measured = settings.compare(calls, rounds=7)
@@ -64,7 +73,7 @@ def tabulate(title, cells, settings, device="cpu"):
     for label, (lengths, width) in cells.items():
         for name in ("sum", "mean", "max", "softmax"):
             us = measure(name, lengths, width, settings, device)
-            gains.append(min(each for peer, each in us.items() if peer not in ("tdgraph", "floor")) / us["tdgraph"])
+            gains.append(min(each for peer, each in us.items() if peer not in (*OURS, "floor")) / us["tdgraph"])
             table.rows.append({"input": label, "operation": name, **us, "gain": times(gains[-1])})
         table.gains[label] = statistics.geometric_mean(gains[-4:])
     table.note = (

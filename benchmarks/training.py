@@ -23,16 +23,16 @@ class Model(torch.nn.Module):
 
 
 def trainer(model, loader, loss, device="cpu"):
-    """A function that trains a copy of `model` for an epoch, and returns the first loss."""
+    """A function that trains a copy of `model` for an epoch, and returns the first three losses."""
     model = copy.deepcopy(model).to(device)
     optimizer = torch.optim.Adam(model.parameters(), fused=True)
 
     def epoch():
-        first = None
+        first = []
         for batch in loader:
             optimizer.zero_grad()
             value = loss(model, batch)
-            first = value.detach().clone() if first is None else first
+            first += [value.detach().clone()] if len(first) < 3 else []
             value.backward()
             optimizer.step()
         return first
@@ -58,7 +58,7 @@ def run(datasets, settings):
             "PyG": plain_trainer(torch_geometric, model, dataset, size),
             "tdgraph": plain_trainer(tdgraph, model, dataset, size),
         }
-        torch.testing.assert_close(epochs["tdgraph"](), epochs["PyG"]())
+        torch.testing.assert_close(epochs["tdgraph"](), epochs["PyG"](), rtol=1e-4, atol=0)
         ms = {name: 1000 * each for name, each in settings.compare(epochs, rounds=3).items()}
         label = f"{layers} layers of {hidden}"
         table.rows.append({"model": label, "batch": size, **ms, "gain": times(ms["PyG"] / ms["tdgraph"])})
