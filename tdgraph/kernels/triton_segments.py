@@ -8,7 +8,8 @@ them in a fixed order. There are no atomics, and the grid depends on shapes alon
 
 Rows narrower than 16 bytes are read PACK at a time, as one aligned row of PACK * F lanes.
 Every offset is clamped to the input before it is used. No mask is made of a scalar comparison and a block,
-since Triton 3.9's interpreter gives that an integer type.
+since Triton 3.9's interpreter gives that an integer type. Triton reads a kernel's annotations too, and refuses
+`typing.Any` on Python 3.10, so they name Triton's own types.
 """
 
 from __future__ import annotations
@@ -16,7 +17,6 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Container, Sequence
-from typing import Any
 
 import torch
 import triton
@@ -34,7 +34,7 @@ INF = tl.constexpr(math.inf)
 
 
 @triton.jit
-def _bounds(ptr: tl.tensor, segment: tl.tensor, B: tl.tensor, N: tl.tensor) -> Any:
+def _bounds(ptr: tl.tensor, segment: tl.tensor, B: tl.tensor, N: tl.tensor) -> tl.tuple:
     """A segment's first row, the end of its head and its end. Segments -1 and B are the rows outside."""
     first = tl.load(ptr + segment, (segment >= 0) & (segment <= B), 0).to(tl.int64)
     last = tl.load(ptr + segment + 1, segment < B, 0).to(tl.int64)
@@ -44,7 +44,7 @@ def _bounds(ptr: tl.tensor, segment: tl.tensor, B: tl.tensor, N: tl.tensor) -> A
 
 
 @triton.jit
-def _pieces(ptr: tl.tensor, B: tl.tensor, N: tl.tensor, tiles: tl.tensor, G: tl.constexpr) -> Any:
+def _pieces(ptr: tl.tensor, B: tl.tensor, N: tl.tensor, tiles: tl.tensor, G: tl.constexpr) -> tl.tuple:
     """This program's G pieces. The programs for tails come first, so that long work starts early."""
     program = tl.program_id(0).to(tl.int64)
     tile_programs = (tiles + G - 1) // G
@@ -77,7 +77,7 @@ def _block(
     F: tl.constexpr,
     PACK: tl.constexpr,
     R: tl.constexpr,
-) -> Any:
+) -> tl.tuple:
     """Offsets of the next block, which of them are in the pieces, and the same rounded out to packed rows."""
     row = ((start // PACK + done)[:, None] + tl.arange(0, R)[None, :])[:, :, None]
     lanes = lane[None, None, :]
@@ -92,7 +92,7 @@ def _block(
 @triton.jit
 def _read(
     x: tl.tensor, offsets: tl.tensor, inside: tl.tensor, near: tl.tensor, ragged: tl.tensor, PACK: tl.constexpr
-) -> Any:
+) -> tl.tensor:
     """A wide load, unless the input may end within one of these packed rows."""
     block = tl.load(x + offsets, near.to(tl.int32) > ragged.to(tl.int32), 0)
     if PACK > 1 and ragged:
@@ -101,7 +101,7 @@ def _read(
 
 
 @triton.jit
-def _total(block: tl.tensor, lane: tl.tensor, F: tl.constexpr, PACK: tl.constexpr) -> Any:
+def _total(block: tl.tensor, lane: tl.tensor, F: tl.constexpr, PACK: tl.constexpr) -> tl.tensor:
     """[G, R, C] -> [G, C]: each lane gets the sum of its column."""
     total = tl.sum(block, 1)
     if PACK > 1:
@@ -111,7 +111,7 @@ def _total(block: tl.tensor, lane: tl.tensor, F: tl.constexpr, PACK: tl.constexp
 
 
 @triton.jit
-def _greatest(block: tl.tensor, lane: tl.tensor, F: tl.constexpr, PACK: tl.constexpr) -> Any:
+def _greatest(block: tl.tensor, lane: tl.tensor, F: tl.constexpr, PACK: tl.constexpr) -> tl.tensor:
     """As `_total`, for the maximum. `tl.max` skips NaN, so those are summed beside it."""
     top = tl.max(tl.where(block == block, block, -INF), 1)
     if PACK > 1:
@@ -121,17 +121,17 @@ def _greatest(block: tl.tensor, lane: tl.tensor, F: tl.constexpr, PACK: tl.const
 
 
 @triton.jit
-def _larger(a: tl.tensor, b: tl.tensor) -> Any:
+def _larger(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     return tl.where((b > a) | (b != b), b, a)
 
 
 @triton.jit
-def _finite(value: tl.tensor) -> Any:
+def _finite(value: tl.tensor) -> tl.tensor:
     return tl.where(tl.abs(value) < INF, value, 0)
 
 
 @triton.jit
-def _hits(value: tl.tensor, extreme: tl.tensor) -> Any:
+def _hits(value: tl.tensor, extreme: tl.tensor) -> tl.tensor:
     return (value == extreme) | (value != value)
 
 
@@ -238,7 +238,7 @@ def _partials(
     piece: tl.tensor,
     mask: tl.tensor,
     F: tl.constexpr,
-) -> Any:
+) -> tl.tensor:
     """`stat` of a segment's pieces: piece 0 is its head."""
     head, tile, lane, size = place
     value = tl.load(tails + stat * size + (tile + piece - 1) * F + lane, mask & (piece > 0), 0)
@@ -250,7 +250,7 @@ def _merged(
     stat: tl.constexpr, base: tl.constexpr, merged_base: tl.tensor,
     outs: tl.tuple, tails: tl.tensor, place: tl.tuple, rows: tl.tuple,
     F: tl.constexpr, R: tl.constexpr, C: tl.constexpr,
-) -> Any:  # fmt: skip
+) -> tl.tensor:  # fmt: skip
     """`stat` of a whole segment, [1, C]. `merged_base` is its `base`, the statistic that `stat` builds on."""
     first, head_end, last = rows
     lane = place[2]
@@ -328,7 +328,7 @@ def merge_kernel(
 
 
 @triton.jit
-def _row(tensors: tl.tuple, stat: tl.constexpr, needed: tl.constexpr, place: tl.tuple) -> Any:
+def _row(tensors: tl.tuple, stat: tl.constexpr, needed: tl.constexpr, place: tl.tuple) -> tl.tensor:
     """The segments' rows of `tensors[stat]`, [G, 1, C], if they are `needed`."""
     offsets, mask = place
     if needed:

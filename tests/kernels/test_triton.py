@@ -3,6 +3,7 @@
 Their values are checked by the tests that take the `device` or `every_gather` fixture.
 """
 
+import importlib
 import json
 import os
 import subprocess
@@ -34,6 +35,13 @@ def test_every_kernel_compiles_well(architecture):
         assert not each["atomics"] and each["spilled"] <= (16 if each["job"] == "all" else 0), each
     for width in (1, 3, 64, 256):
         assert any(128 in each["loads"] for each in compiled if each["width"] == width and each["job"] == "sum")
+
+
+@pytest.mark.parametrize("name", ["triton_segments", "triton_gather"])
+def test_kernels_name_nothing_from_typing(name):
+    """Such a kernel compiles on Python 3.11, and not on 3.10."""
+    module = importlib.import_module(f"tdgraph.kernels.{name}")
+    assert not [key for key, value in vars(module).items() if getattr(value, "__module__", None) == "typing"]
 
 
 def everything(x, ptr):
