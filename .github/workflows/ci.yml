@@ -9,16 +9,18 @@ jobs:
   check:
     runs-on: ubuntu-latest
     timeout-minutes: 60
-    strategy:
-      matrix:
-        include:
-          - { python: "3.11", torch: "torch==2.13.0" }
-          - { python: "3.10", torch: "torch==2.11.0" } # the oldest that are supported
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
         with:
-          python-version: ${{ matrix.python }}
+          python-version: "3.11"
       - run: .ci/run
-        env:
-          TORCH: ${{ matrix.torch }}
+  oldest:
+    runs-on: ubuntu-latest
+    timeout-minutes: 60
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.10"
+      - run: TORCH=torch==2.11.0 ./run -m pytest
