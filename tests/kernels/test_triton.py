@@ -3,9 +3,9 @@
 Their values are checked by the tests that take the `device` or `every_gather` fixture.
 """
 
-import importlib
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -16,6 +16,7 @@ import torch
 from tdgraph import ops
 
 pytest.importorskip("triton")
+KERNELS = Path(ops.__file__).parents[1] / "kernels"
 
 
 @pytest.mark.parametrize("architecture", [80, 90])
@@ -25,7 +26,7 @@ def test_every_kernel_compiles_well(architecture):
     done = subprocess.run([sys.executable, script, str(architecture)], env=env, capture_output=True, text=True)
     assert not done.returncode, done.stderr
     compiled = [json.loads(line) for line in done.stdout.splitlines()]
-    sources = (Path(ops.__file__).parents[1] / "kernels").glob("triton_*.py")
+    sources = KERNELS.glob("triton_*.py")
     launched = {
         line[4:].split("(")[0] for path in sources for line in path.read_text().splitlines() if "_kernel(" in line
     }
@@ -40,8 +41,8 @@ def test_every_kernel_compiles_well(architecture):
 @pytest.mark.parametrize("name", ["triton_segments", "triton_gather"])
 def test_kernels_name_nothing_from_typing(name):
     """Such a kernel compiles on Python 3.11, and not on 3.10."""
-    module = importlib.import_module(f"tdgraph.kernels.{name}")
-    assert not [key for key, value in vars(module).items() if getattr(value, "__module__", None) == "typing"]
+    source = (KERNELS / f"{name}.py").read_text()
+    assert not re.search(r"^(from|import) typing\b", source, re.MULTILINE)
 
 
 def everything(x, ptr):
