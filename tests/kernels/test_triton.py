@@ -16,7 +16,7 @@ import torch
 from tdgraph import ops
 
 pytest.importorskip("triton")
-KERNELS = Path(ops.__file__).parents[1] / "kernels"
+SOURCES = sorted((Path(ops.__file__).parents[1] / "kernels").glob("triton_*.py"))
 
 
 @pytest.mark.parametrize("architecture", [80, 90])
@@ -26,9 +26,8 @@ def test_every_kernel_compiles_well(architecture):
     done = subprocess.run([sys.executable, script, str(architecture)], env=env, capture_output=True, text=True)
     assert not done.returncode, done.stderr
     compiled = [json.loads(line) for line in done.stdout.splitlines()]
-    sources = KERNELS.glob("triton_*.py")
     launched = {
-        line[4:].split("(")[0] for path in sources for line in path.read_text().splitlines() if "_kernel(" in line
+        line[4:].split("(")[0] for path in SOURCES for line in path.read_text().splitlines() if "_kernel(" in line
     }
     assert {each["kernel"] for each in compiled} == launched
     for each in compiled:
@@ -38,11 +37,10 @@ def test_every_kernel_compiles_well(architecture):
         assert any(128 in each["loads"] for each in compiled if each["width"] == width and each["job"] == "sum")
 
 
-@pytest.mark.parametrize("name", ["triton_segments", "triton_gather"])
-def test_kernels_name_nothing_from_typing(name):
+@pytest.mark.parametrize("path", SOURCES, ids=lambda path: path.stem)
+def test_kernels_name_nothing_from_typing(path):
     """Such a kernel compiles on Python 3.11, and not on 3.10."""
-    source = (KERNELS / f"{name}.py").read_text()
-    assert not re.search(r"^(from|import) typing\b", source, re.MULTILINE)
+    assert not re.search(r"^(from|import) typing\b", path.read_text(), re.MULTILINE)
 
 
 def everything(x, ptr):
