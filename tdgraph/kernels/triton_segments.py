@@ -6,7 +6,7 @@ it. No piece has 2 * TILE rows or more, and short segments are never cut. A prog
 of [G, R rows, C lanes]. Heads write to the output and tails to a scratch buffer, and a second launch merges
 them in a fixed order. There are no atomics, and the grid depends on shapes alone, so the host never waits.
 
-Rows narrower than 16 bytes are read PACK at a time, as one aligned row of PACK * F lanes.
+Rows of fewer than four columns are read PACK at a time, as one aligned row of PACK * F lanes.
 Every offset is clamped to the input before it is used. No mask is made of a scalar comparison and a block,
 since Triton 3.9's interpreter gives that an integer type. Triton reads a kernel's annotations too, and refuses
 `typing.Any` on Python 3.10, so they name Triton's own types.
