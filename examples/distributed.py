@@ -55,6 +55,8 @@ def main():
         with torch.inference_mode():
             error, baseline = ((each - test.y).square().mean().sqrt() for each in (model(test), train.y.mean()))
         print(f"held-out RMSE: {error:.3f} (predicting the mean: {baseline:.3f})")
+
+    del parallel  # if DDP outlives a gloo group, torch can deadlock while freeing it
     dist.destroy_process_group()
 
 

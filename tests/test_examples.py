@@ -3,13 +3,15 @@
 import re
 import runpy
 import sys
+import weakref
 from pathlib import Path
 
 import pytest
 import torch
+import torch.distributed as dist
 from torch._dynamo.utils import counters
 
-from tests.loading.test_distributed import torchrun
+from tests.loading.test_distributed import LOOPBACK, torchrun
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
@@ -127,6 +129,30 @@ def test_distributed():
     out = torchrun(EXAMPLES / "distributed.py", "--graphs=1000", "--epochs=12")
     error, baseline = figures(out, "held-out RMSE")
     assert error < 0.9 * baseline and out.count("over 800 graphs") == 12
+
+
+def test_distributed_frees_ddp_before_its_group(run, monkeypatch):
+    """In the other order, DDP's destructor holds the GIL and joins a thread of gloo's that may be waiting for it."""
+    start, destroy = dist.init_process_group, dist.destroy_process_group
+    wrap, wrappers, alive = torch.nn.parallel.DistributedDataParallel, weakref.WeakSet(), []
+
+    def tracked(model):
+        wrappers.add(parallel := wrap(model))
+        return parallel
+
+    def init_process_group(backend):
+        start(backend, store=dist.HashStore(), rank=0, world_size=1)
+
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", str(torch.cuda.device_count() + 1))  # too few GPUs, so it takes gloo
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", LOOPBACK)
+    monkeypatch.setattr(torch.nn.parallel, "DistributedDataParallel", tracked)
+    monkeypatch.setattr(dist, "init_process_group", init_process_group)
+    monkeypatch.setattr(dist, "destroy_process_group", lambda: alive.append(len(wrappers)))
+    try:
+        run("distributed", graphs=100, epochs=2)
+    finally:
+        destroy()
+    assert alive == [0]
 
 
 def test_micro_batches(run):

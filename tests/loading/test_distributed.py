@@ -1,5 +1,6 @@
 """The loader under DistributedDataParallel and Lightning. torchrun runs this file as each rank's program too."""
 
+import gc
 import os
 import subprocess
 import sys
@@ -20,6 +21,7 @@ from tests.graphs import InMemory
 
 GRAPHS, MAX_NODES, RANKS, EPOCHS = 30, 14, 2, 2
 EVERY_GRAPH = list(range(GRAPHS))
+LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 
 pytestmark = pytest.mark.filterwarnings("ignore:::lightning")
 
@@ -28,12 +30,13 @@ def torchrun(*program):
     """Run a program on two CPU processes that meet on the loopback address, and return what they print."""
     command = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={RANKS}", "--local-addr=127.0.0.1"]
     command += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", *map(str, program)]
-    loopback = "lo0" if sys.platform == "darwin" else "lo"
-    env = {**os.environ, "CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": loopback, "OMP_NUM_THREADS": "1"}
+    env = {**os.environ, "CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": LOOPBACK, "OMP_NUM_THREADS": "1"}
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     with subprocess.Popen(command, cwd=Path(__file__).parents[2], env=env, **pipes) as process:
         try:
             out, errors = process.communicate(timeout=300)
+        except subprocess.TimeoutExpired as late:
+            pytest.fail(f"{late}\n{(late.stdout or b'').decode()}\n{(late.stderr or b'').decode()}")
         finally:
             process.terminate()  # if it were killed, it would leave its ranks behind
     assert process.returncode == 0, errors
@@ -100,7 +103,6 @@ def fit(data, checkpoint=None, validation=None, **options):
 
 
 def run_rank(folder):
-    dist.init_process_group("gloo")
     rank, dataset, model = dist.get_rank(), chains(), Model()
     parallel, loader, results = DistributedDataParallel(model), budget_loader(dataset), {"ddp": []}
     for _ in range(EPOCHS):
@@ -118,7 +120,6 @@ def run_rank(folder):
     # A BudgetSampler divides the graphs among the ranks itself.
     results["budget"] = fit(budget_loader(dataset), use_distributed_sampler=False, **ddp).epochs()
     torch.save(results, Path(folder) / f"{rank}.pt")
-    dist.destroy_process_group()
 
 
 @pytest.fixture(scope="module")
@@ -223,4 +224,7 @@ def test_pyg_s_lightning_dataset():
 
 
 if __name__ == "__main__":
+    dist.init_process_group("gloo")
     run_rank(sys.argv[1])
+    gc.collect()  # Lightning holds DDP in a cycle. If DDP outlives the group, torch can deadlock while freeing it.
+    dist.destroy_process_group()
