@@ -45,15 +45,16 @@ def private_kib(pid):
 
 
 def test_memory_stays_flat():
+    """Under 160 KiB an epoch, over so many that the 8 MB by which the worker's heap swings do not matter."""
     graphs = [molecule(nodes=2000) for _ in range(100)]  # 8 MB an epoch
     loader = DataLoader(InMemory(graphs), 10, True, num_workers=1, persistent_workers=True, batch_transform=len)
     children, used = Path(f"/proc/self/task/{os.getpid()}/children"), []
     others = set(children.read_text().split())
-    for _ in range(25):
+    for _ in range(205):
         list(loader)
         (worker,) = set(children.read_text().split()) - others
         used.append((private_kib("self") + private_kib(worker), len(os.listdir("/proc/self/fd"))))
-    assert used[-1][0] - used[4][0] < 8000 and used[-1][1] <= used[4][1] + 2
+    assert used[-1][0] - used[4][0] < 200 * 160 and used[-1][1] <= used[4][1] + 2
 
 
 def test_an_error_arrives_with_its_cause():
