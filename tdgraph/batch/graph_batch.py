@@ -6,7 +6,6 @@ import os
 import warnings
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from multiprocessing.reduction import ForkingPickler
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -21,6 +20,7 @@ from tdgraph.batch.tensorlike import TensorLike
 from tdgraph.disk import read as disk_read
 from tdgraph.disk import sharing
 from tdgraph.disk import write as disk_write
+from tdgraph.disk.manifest import folder_of
 from tdgraph.internals.tensordict import KeepsOverrides
 from tdgraph.ops.segments import Segments
 from tdgraph.packed.edit import refuse_unseen_order
@@ -102,7 +102,7 @@ class GraphBatch(TensorLike, TensorClass, metaclass=KeepsOverrides, entries=ENTR
         Args:
             data_class: the subclass of `Data` or `HeteroData` that the graphs had. No file can make it be imported.
         """
-        return cls._of(*disk_read.load(Path(path).absolute(), data_class))
+        return cls._of(*disk_read.load(folder_of(path, to_read=True), data_class))
 
     @classmethod
     def load_memmap(
@@ -118,7 +118,7 @@ class GraphBatch(TensorLike, TensorClass, metaclass=KeepsOverrides, entries=ENTR
 
     def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
         """Write the graphs to the directory `path`, whole or not at all. `overwrite` may replace a data set there."""
-        disk_write.save(self._current(), self._single, Path(path).absolute(), overwrite)
+        disk_write.save(self._current(), self._single, folder_of(path, to_read=False), overwrite)
 
     def memmap(
         self,

@@ -9,6 +9,13 @@ from tdgraph.packed.field import Fields
 from tdgraph.packed.join import cat
 from tdgraph.packed.model import Packed, SetKey
 from tdgraph.pyg import source
+from tdgraph.pyg.snapshot import snapshot
+
+
+@snapshot.register(Core)
+def _snapshot(batch: Core) -> Core:
+    packed = batch._current()
+    return batch._like(packed.updated(columns={key: snapshot(column) for key, column in packed.columns.items()}))
 
 
 def read_any(given: Any, fields: Fields | None, regrouped: set[SetKey] | None = None) -> tuple[Packed, bool]:

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import os
 import sys
+import threading
 import warnings
 from collections.abc import Iterator, Sized
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,7 @@ from tqdm.auto import tqdm
 
 from tdgraph.batch.core import Core
 from tdgraph.batch.sources import read_any
+from tdgraph.disk.manifest import folder_of
 from tdgraph.disk.write import Transaction
 from tdgraph.internals import pyg
 from tdgraph.packed.field import Fields, IfPresent, check_declarations, declarations, declared
@@ -29,13 +31,14 @@ from tdgraph.pyg.read_graphs import as_graph, read_graphs
 
 PIECE_BYTES, PIECE_GRAPHS = 1 << 25, 1024  # what separate graphs are packed up to before they are written
 RUN = 1 << 16  # graphs that are already packed are written in runs of this many
+_ONE_PROCESS = "A DatasetWriter works only in the process that made it. Send the graphs to that process instead."
 
 
 class DatasetWriter:
     """Saves any number of graphs in bounded memory, for `GraphBatch.load`.
 
     The directory changes when the `with` block ends, or at `close()`. After an exception, or if the process
-    is killed, it holds what it held before.
+    is killed, it holds what it held before. Threads may share a writer, and their calls take turns.
 
     Args:
         path: a directory that is new or empty, unless `append` or `overwrite` is given.
@@ -56,8 +59,25 @@ class DatasetWriter:
     ) -> None:
         self._fields, self._progress = fields or {}, progress
         self._warned: set[Key] = set()
-        self._transaction = Transaction(Path(path).absolute(), append, overwrite)
+        self._transaction = Transaction(folder_of(path, to_read=append), append, overwrite)
         self._open, self._process = True, os.getpid()
+        self._lock, self._busy = threading.RLock(), False
+
+    @contextlib.contextmanager
+    def _turn(self) -> Iterator[None]:
+        if os.getpid() != self._process:
+            raise RuntimeError(_ONE_PROCESS)
+        with self._lock:
+            if self._busy:
+                raise RuntimeError("This DatasetWriter is in the middle of add(), so its source cannot use it")
+            self._busy = True
+            try:
+                yield
+            finally:
+                self._busy = False
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        raise TypeError(_ONE_PROCESS)
 
     def __len__(self) -> int:
         """The number of graphs so far, with those that it appends to."""
@@ -69,6 +89,10 @@ class DatasetWriter:
 
         Many graphs in one call, as a data set, a list or a generator, are much faster than a call for each.
         """
+        with self._turn():
+            self._add(source)
+
+    def _add(self, source: Any) -> None:
         if not self._open:
             raise RuntimeError("This DatasetWriter is closed")
         before, is_dataset = self._transaction.written, isinstance(source, Dataset)
@@ -114,8 +138,11 @@ class DatasetWriter:
 
     def close(self) -> None:
         """Make the graphs part of the data set. A `with` block does this as it ends."""
-        if not self._open:
-            return
+        with self._turn():
+            if self._open:
+                self._commit()
+
+    def _commit(self) -> None:
         try:
             if self._transaction.written is None:
                 self._transaction.add(read_graphs([]))
@@ -140,10 +167,13 @@ class DatasetWriter:
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: Any) -> None:
+        if os.getpid() != self._process:
+            return  # a forked child leaves the block, and the write is its parent's
         if kind is None:
             self.close()
         else:
-            self._abort()
+            with self._turn():
+                self._abort()
 
 
 def _take(samples: Iterator[Any], first: int) -> list[Any]:

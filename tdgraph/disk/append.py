@@ -8,6 +8,7 @@ in size somewhere differ on one of them. Only their sizes are kept.
 from __future__ import annotations
 
 import dataclasses
+import itertools
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -21,7 +22,7 @@ from tdgraph.disk.files import Array
 from tdgraph.disk.manifest import Manifest
 from tdgraph.disk.values import to_lines
 from tdgraph.ops.segments import Segments, offsets_of
-from tdgraph.packed.join import reconcile
+from tdgraph.packed.join import has_exact_numbers, is_exact, reconcile
 from tdgraph.packed.model import GRAPH, NOTES, Key, Packed, SetKey, field_name, objects
 
 BLOCK = 1 << 16  # the most graphs whose sizes or Python values are written at once
@@ -141,7 +142,8 @@ def _append_rows(folder: Path, array: Array | None, key: Key, column: Tensor, pa
         )
     if rows.dtype != array.dtype:
         common, earlier = torch.promote_types(array.dtype, rows.dtype), files.read(folder, array)
-        if role.form != "number" and not (_is_exact(earlier, common) and _is_exact(rows, common)):  # those have notes
+        blocks = itertools.chain(files.blocks(earlier), files.blocks(rows))
+        if not has_exact_numbers(part.schema, key) and not all(is_exact(block, common) for block in blocks):
             raise ValueError(
                 f"{field_name(key)} has the type {rows.dtype} from graph {count} on, and {array.dtype} before. "
                 f"Their common type {common} would round some values."
@@ -149,13 +151,6 @@ def _append_rows(folder: Path, array: Array | None, key: Key, column: Tensor, pa
         if common != array.dtype:
             array = files.extend(folder, files.create(folder, common, array.shape[1:]), earlier)
     return files.extend(folder, array, rows)
-
-
-def _is_exact(rows: Tensor, dtype: torch.dtype) -> bool:
-    """Whether promotion to `dtype` keeps the values. It can round only integers."""
-    if rows.dtype is dtype or rows.is_floating_point() or rows.is_complex():
-        return True
-    return all(torch.equal(block.to(dtype.to_real()).long(), block.long()) for block in files.blocks(rows))
 
 
 def _new_column(folder: Path, saved: Manifest, key: Key) -> tuple[Array, Array]:

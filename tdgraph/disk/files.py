@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import math
 import mmap
 import os
 import re
 import secrets
+import shutil
 import sys
 import weakref
 import zlib
@@ -49,10 +51,9 @@ class Mapping(mmap.mmap):
     """A file's first bytes, copy-on-write: a write to them stays in this process."""
 
     path: Path
-    address: int
 
 
-_mappings: weakref.WeakSet[Mapping] = weakref.WeakSet()
+_mappings: weakref.WeakValueDictionary[int, Mapping] = weakref.WeakValueDictionary()  # by address
 
 
 @contextlib.contextmanager
@@ -80,14 +81,33 @@ def map_bytes(path: Path, size: int) -> Tensor:
         else:
             mapping = Mapping(file.fileno(), size, access=mmap.ACCESS_COPY)
         tensor = torch.frombuffer(mapping, dtype=torch.uint8)
-    mapping.path, mapping.address = path, tensor.data_ptr()
-    _mappings.add(mapping)
+    mapping.path, _mappings[tensor.data_ptr()] = path, mapping
     return tensor
 
 
-def mapping_at(address: int) -> Mapping | None:
-    """The mapped file that this address lies in, if any."""
-    return next((each for each in _mappings if 0 <= address - each.address < len(each)), None)
+def mapping_of(tensor: Tensor) -> Mapping | None:
+    """The mapped file that `tensor` is a view of, if any."""
+    return _mappings.get(tensor.untyped_storage().data_ptr())
+
+
+def is_linked(path: Path) -> bool:
+    """Whether this file may also be another data set's, as after `cp -al` or `cp -s`."""
+    return path.is_symlink() or (path.exists() and path.stat().st_nlink > 1)
+
+
+def sync(path: Path) -> None:
+    """Make a file or a directory survive a power cut, where the file system can."""
+    if os.name != "posix" and path.is_dir():
+        return
+    descriptor = os.open(path, os.O_RDONLY if os.name == "posix" else os.O_RDWR)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS):
+            error.filename = str(path)
+            raise
+    finally:
+        os.close(descriptor)
 
 
 def read(folder: Path, array: Array) -> Tensor:
@@ -128,8 +148,14 @@ def blocks(rows: Tensor) -> tuple[Tensor, ...]:
 
 
 def extend(folder: Path, array: Array, rows: Tensor) -> Array:
-    """Write `rows` after those of `array`, over whatever an unfinished writer left there."""
+    """Write `rows` after those of `array`, over whatever an unfinished writer left there.
+
+    A linked file is left as it is, and the result names a copy.
+    """
     if rows.numel():
+        if is_linked(linked := array.path(folder)):
+            array = array._replace(name=create(folder, array.dtype).name)
+            shutil.copyfile(linked, array.path(folder))
         with opened(array.path(folder), "r+b") as file:
             file.seek(array.nbytes)
             for part in blocks(rows):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import operator
 import os
+import warnings
 import zlib
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,7 +23,6 @@ FORMAT = 1
 NAME, DRAFT = "meta.json", "tdgraph-meta.tmp"
 # By this, tensordict hands the directory to GraphBatch, also where it lies within a saved TensorDict.
 CLASS = "<class 'tdgraph.batch.graph_batch.GraphBatch'>"
-_SET_LISTS = ("points_to", "rivals")
 
 
 @dataclass(frozen=True)
@@ -50,15 +50,52 @@ class Manifest:
         return [*self.sets.values(), *self.values.values(), *self.lines.values()]
 
 
+def folder_of(path: str | os.PathLike[str], to_read: bool) -> Path:
+    """The directory that a user means by `path`. Version 0.1.0 saved into a folder named "~", which still opens."""
+    literal, folder = Path(path).absolute(), Path(os.path.expanduser(path)).absolute()
+    if to_read and folder != literal and (literal / NAME).exists() and not (folder / NAME).exists():
+        warnings.warn(f"{folder} holds no data set, so {literal} is used. Move it there.", stacklevel=3)
+        return literal
+    return folder
+
+
+def _role_entries(role: Role, places: dict[SetKey, int]) -> dict[str, Any]:
+    """A role as format 1 has it. With `_parse_role`, this is the format: it stays as it is when `Role` changes."""
+    return {
+        "set": places[role.set],
+        "dim": role.dim,
+        "form": role.form,
+        "points_to": [places[each] for each in role.points_to],
+        "shift_shape": role.shift_shape,
+        "bounds": role.bounds,
+        "declared": role.declared,
+        "guessed": role.guessed,
+        "rivals": [places[each] for each in role.rivals if each in places],
+    }
+
+
+def _parse_role(entry: dict[str, Any], sets: list[Any]) -> Role:
+    return Role(
+        set=sets[entry["set"]],
+        dim=entry["dim"],
+        form=entry["form"],
+        points_to=tuple(sets[at] for at in entry["points_to"]),
+        shift_shape=tuple(entry["shift_shape"]),
+        bounds=entry["bounds"],
+        declared=entry["declared"],
+        guessed=entry["guessed"],
+        rivals=tuple(sets[at] for at in entry["rivals"]),
+    )
+
+
 def write(folder: Path, manifest: Manifest) -> None:
     """Replace the manifest in one step."""
     schema, places = manifest.schema, {key: at for at, key in enumerate(manifest.sets)}
 
     def field(key: Key, role: Role) -> dict[str, Any]:
         arrays = {"values": manifest.values.get(key), "lines": manifest.lines.get(key)}
-        sets = {name: [places[each] for each in getattr(role, name) if each in places] for name in _SET_LISTS}
         named = {name: array.name for name, array in arrays.items() if array}
-        return {"key": encode(list(key)), **role._asdict(), "set": places[role.set], **sets, **named}
+        return {"key": encode(list(key)), **_role_entries(role, places), **named}
 
     own = {
         "format": FORMAT,
@@ -74,10 +111,11 @@ def write(folder: Path, manifest: Manifest) -> None:
         checks = {} if array.total is None else {"total": array.total, "crc32": array.checksum}
         meta[array.name] = {"device": "cpu", "shape": array.shape, "dtype": str(array.dtype), **checks}
     meta["crc32"] = _checksum(meta)
+    if files.is_linked(folder / DRAFT):
+        (folder / DRAFT).unlink()
     with files.opened(folder / DRAFT, "wb") as file:
         file.write(json.dumps(meta, indent=1).encode())
-        file.flush()
-        os.fsync(file.fileno())
+    files.sync(folder / DRAFT)
     os.replace(folder / DRAFT, folder / NAME)
 
 
@@ -117,9 +155,8 @@ def _parse(meta: dict[str, Any]) -> Manifest:
     keys: list[Any] = list(sets)
     roles, values, lines = {}, {}, {}
     for entry in own["fields"]:
-        key, role = tuple(decode(entry["key"])), Role(*(entry[name] for name in Role._fields))
-        lists = {name: tuple(keys[at] for at in entry[name]) for name in _SET_LISTS}
-        roles[key] = role._replace(set=keys[entry["set"]], shift_shape=tuple(role.shift_shape), **lists)  # type: ignore
+        key = tuple(decode(entry["key"]))
+        role = roles[key] = _parse_role(entry, keys)
         if role.form != "count":
             values[key] = array(entry["values"])
         if role.form not in (*TENSOR_FORMS, "count"):

@@ -19,7 +19,7 @@ from tdgraph.packed.model import Packed
 
 def load(folder: Path, data_class: type | None) -> tuple[Packed, bool]:
     """The graphs, and whether they were saved as a single one."""
-    saved = manifest.read(folder)
+    saved, packed = _map_latest(folder)
     base = saved.schema.data_class
     if data_class is None and saved.class_name != base.__name__:
         warnings.warn(
@@ -30,8 +30,19 @@ def load(folder: Path, data_class: type | None) -> tuple[Packed, bool]:
     data_class = data_class or base
     if not isinstance(data_class, type) or not issubclass(data_class, base) or issubclass(data_class, Batch):
         raise TypeError(f"data_class must be {base.__name__} or a subclass of it, not {data_class!r}")
-    packed = map_all(folder, saved)
     return dataclasses.replace(packed, schema=dataclasses.replace(packed.schema, data_class=data_class)), saved.single
+
+
+def _map_latest(folder: Path) -> tuple[Manifest, Packed]:
+    """A writer may replace the data set, and remove its files, between our reading of the manifest and of them."""
+    saved = manifest.read(folder)
+    while True:
+        try:
+            return saved, map_all(folder, saved)
+        except FileNotFoundError:
+            before, saved = saved, manifest.read(folder)
+            if saved == before:
+                raise
 
 
 def map_all(folder: Path, saved: Manifest) -> Packed:

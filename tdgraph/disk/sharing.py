@@ -36,19 +36,27 @@ def _map_again(path: Path, size: int, dtype: torch.dtype, shape: Any, strides: A
         return files.map_bytes(path, size).view(dtype).as_strided(shape, strides, start)
 
 
-def _reference(tensor: Tensor) -> _Call | None:
-    """How another process finds `tensor`, if its values are those of a file."""
+def _reference(tensor: Tensor, base: Tensor | None = None) -> _Call | None:
+    """How another process finds `tensor`, if its values are those of a file. `base` is what it is a view of."""
+    base = tensor if base is None else base
     if not (is_raw(tensor) and tensor.is_cpu) or tensor.requires_grad or version(tensor):
         return None
-    mapping = files.mapping_at(tensor.data_ptr())
-    if mapping is None or not mapping.path.exists():  # no name is used twice, so the file is the same
+    mapping = files.mapping_of(base)
+    if mapping is None or not tensor.numel() or not mapping.path.exists():  # no name is used twice
         return None
-    start = (tensor.data_ptr() - mapping.address) // tensor.element_size()
+    start = (tensor.data_ptr() - base.untyped_storage().data_ptr()) // tensor.element_size()
     return _Call(_map_again, mapping.path, len(mapping), tensor.dtype, tuple(tensor.shape), tensor.stride(), start)
 
 
+def _array_as_tensor(array: np.ndarray) -> _Call | None:
+    base: Any = array
+    while isinstance(base, np.ndarray):
+        base = base.base
+    return _reference(torch.from_numpy(array), base) if isinstance(base, Tensor) else None
+
+
 def _array_reference(array: np.ndarray) -> _Call | None:
-    reference = _reference(torch.from_numpy(array))
+    reference = _array_as_tensor(array)
     return reference and _Call(Tensor.numpy, reference)
 
 
@@ -60,9 +68,8 @@ def _column_reference(column: Any) -> _Call | None:
 
 
 def _segments_reference(segments: Segments) -> _Call | None:
-    host = torch.from_numpy(host_offsets(segments))
-    first, second = _reference(host), _reference(host)
-    return first and _Call(Segments, _Call(Tensor.numpy, first), segments.ptr.device, None, second)
+    host = _array_reference(host_offsets(segments))
+    return host and _Call(Segments, host, segments.ptr.device, None, _array_as_tensor(host_offsets(segments)))
 
 
 def is_mapped(packed: Packed) -> bool:
@@ -71,10 +78,10 @@ def is_mapped(packed: Packed) -> bool:
     return all(map(_segments_reference, packed.segments.values())) and all(map(_column_reference, columns))
 
 
-def by_path(packed: Packed) -> _Call:
+def by_path(packed: Packed, keep_shared: bool = False) -> _Call:
     """What pickles as `packed`, with a path for each part of it that can have one."""
     found = {key: reference for key, column in packed.columns.items() if (reference := _column_reference(column))}
-    rest = compact(packed.updated(without=found)).columns
+    rest = compact(packed.updated(without=found), keep_shared).columns
     segments = {key: (each.ptr.is_cpu and _segments_reference(each)) or each for key, each in packed.segments.items()}
     return _Call(Packed, packed.schema, segments, {key: found.get(key, rest.get(key)) for key in packed.columns})
 
@@ -85,7 +92,7 @@ _sent: weakref.WeakKeyDictionary[Any, list[_Call]] = weakref.WeakKeyDictionary()
 
 
 def _for_process(packed: Packed) -> tuple[Any, ...]:
-    call = by_path(packed)
+    call = by_path(packed, keep_shared=True)
     if (process := get_spawning_popen()) is not None:
         _sent.setdefault(process, []).append(call)
     return call.__reduce__()

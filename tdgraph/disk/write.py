@@ -28,6 +28,29 @@ def _is_array(path: Path) -> bool:
     return path.suffix == files.SUFFIX and bool(files.NAME.fullmatch(path.stem))
 
 
+def _acquire(path: Path) -> filelock.BaseFileLock:
+    lock = filelock.FileLock(path, timeout=0, thread_local=False)
+    try:
+        lock.acquire()
+    except filelock.Timeout:
+        raise RuntimeError(f"Another writer is at work in {path.parent}") from None
+    return lock
+
+
+def _own_lock(path: Path) -> filelock.BaseFileLock:
+    """A linked lock file would also hold up the writers of another data set, so it is replaced."""
+    if path.is_symlink():
+        path.unlink(missing_ok=True)
+    lock = _acquire(path)
+    if not files.is_linked(path):
+        return lock
+    try:
+        path.unlink()
+        return _acquire(path)
+    finally:
+        lock.release()
+
+
 class Transaction:
     """Holds the directory against other writers until `commit` or `abort`.
 
@@ -47,11 +70,7 @@ class Transaction:
                     raise FileExistsError(f"{folder} holds no data set but other files, such as {path.name}")
         elif not append and not overwrite:
             raise self._exists()
-        self._lock = filelock.FileLock(folder / LOCK, timeout=0, thread_local=False)
-        try:
-            self._lock.acquire()
-        except filelock.Timeout:
-            raise RuntimeError(f"Another writer is at work in {folder}") from None
+        self._lock = _own_lock(folder / LOCK)
         try:
             self._start(append, overwrite)
         except BaseException:
@@ -100,11 +119,10 @@ class Transaction:
         saved = dataclasses.replace(self.written.manifest, single=single)
         try:
             for array in saved.arrays():
-                with files.opened(array.path(self.folder), "r+b") as file:
-                    os.fsync(file.fileno())
-            self._sync_folder()
+                files.sync(array.path(self.folder))
+            files.sync(self.folder)
             manifest.write(self.folder, saved)
-            self._sync_folder()  # before the files of the former manifest go
+            files.sync(self.folder)  # before the files of the former manifest go
         finally:
             self.abort()
 
@@ -120,14 +138,6 @@ class Transaction:
                 (self.folder / LOCK).unlink(missing_ok=True)
                 self.folder.rmdir()
 
-    def _sync_folder(self) -> None:
-        if os.name == "posix":
-            descriptor = os.open(self.folder, os.O_RDONLY)
-            try:
-                os.fsync(descriptor)
-            finally:
-                os.close(descriptor)
-
     def _sweep(self) -> None:
         """Free the space of unfinished writes and of replaced data. A process that has mapped those keeps them."""
         saved: Manifest | None
@@ -141,7 +151,7 @@ class Transaction:
         sizes = {array.path(self.folder): array.nbytes for each in needed for array in each.arrays()}
         for path in list(self.folder.iterdir()):
             with contextlib.suppress(PermissionError):  # Windows keeps a mapped file as it is
-                if path in sizes and path.stat().st_size > sizes[path]:
+                if path in sizes and not files.is_linked(path) and path.stat().st_size > sizes[path]:
                     os.truncate(path, sizes[path])
                 elif path not in sizes and _is_array(path):
                     path.unlink()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from typing import Any
 
 from tensordict import TensorClass, TensorDict
@@ -81,11 +82,12 @@ class Hooks:
     def _memmap_(self: Any, *, prefix: Any, inplace: bool, like: bool, existsok: bool, **_: Any) -> Any:
         if prefix is None or like:
             raise NotImplementedError("Graphs are mapped by memmap(path) only: it needs a path, and their values")
-        return self.memmap(prefix, existsok=existsok)
+        # tensordict takes a "~" literally for its own files, and ours must lie among them.
+        return self.memmap(os.path.abspath(prefix), existsok=existsok)
 
     @classmethod
     def _load_memmap(cls: Any, prefix: Any, metadata: Any, device: Any = None, **_: Any) -> Any:
-        return cls.load(prefix).to(device)
+        return cls.load(os.path.abspath(prefix)).to(device)
 
     @property
     def _has_non_tensor(self) -> bool:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import itertools
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,12 +15,64 @@ from torch import Tensor
 
 from tdgraph.ops.segments import Segments, offsets_of
 from tdgraph.packed.indices import check_indices
-from tdgraph.packed.model import GRAPH, TENSOR_FORMS, Key, Packed, Role, SetKey, field_name, objects, own_set
+from tdgraph.packed.model import (
+    GRAPH,
+    NOTES,
+    TENSOR_FORMS,
+    Key,
+    Packed,
+    Role,
+    Schema,
+    SetKey,
+    field_name,
+    objects,
+    own_set,
+)
 from tdgraph.packed.roles import MAIN_LEVELS, Draft, decide
+
+_DTYPE = operator.attrgetter("dtype")
+
+
+def is_exact(tensor: Tensor, dtype: torch.dtype) -> bool:
+    """Whether promotion to `dtype` keeps the values. It can round only integers."""
+    if tensor.dtype is dtype or tensor.is_floating_point() or tensor.is_complex() or tensor.is_meta:
+        return True
+    promoted = tensor.to(dtype.to_real())
+    fits = not promoted.is_floating_point() or bool((promoted.float() < 2.0**63).all())
+    return fits and torch.equal(promoted.long(), tensor.long())
+
+
+def has_exact_numbers(schema: Schema, key: Key) -> bool:
+    """Whether the field's Python numbers are kept beside its tensor, so that rounding that loses nothing."""
+    return schema.roles[key].form == "number" and (*key, NOTES) in schema.roles
+
+
+def refuse_rounding(key: Key, tensors: Sequence[Tensor], dtype: torch.dtype, numbers: Sequence[int] | None) -> None:
+    """Raise if joining `tensors` in their common `dtype` changes a value."""
+    if (dtype.is_floating_point or dtype.is_complex) and len(set(map(_DTYPE, tensors))) > 1:
+        for number, tensor in zip(numbers or itertools.count(), tensors):
+            if not is_exact(tensor, dtype):
+                raise ValueError(
+                    f"{field_name(key)} has the type {tensor.dtype} in graph {number}, and another in other graphs. "
+                    f"Their common type {dtype} would round some values."
+                )
 
 
 def concatenate(key: Key, tensors: Sequence[Tensor], dim: int, numbers: Sequence[int] | None = None) -> Tensor:
     """`torch.cat`, with errors that name the field and the graph: tensor i starts at graph `numbers[i]`."""
+    joined = _concatenate(key, tensors, dim, numbers)
+    try:
+        refuse_rounding(key, tensors, joined.dtype, numbers)
+    except ValueError:
+        filled = {at: tensor for at, tensor in enumerate(tensors) if tensor.numel()}
+        if len(filled) == len(tensors):
+            raise
+        # A value with no rows often has a careless type, which gets no say.
+        return concatenate(key, list(filled.values()), dim, [numbers[at] if numbers else at for at in filled])
+    return joined
+
+
+def _concatenate(key: Key, tensors: Sequence[Tensor], dim: int, numbers: Sequence[int] | None) -> Tensor:
     if len(tensors) > 16 and tensors[0].dtype is torch.int64 and not tensors[0].is_contiguous():
         # Slices of a data set's `edge_index`, which NumPy joins twice as fast. It refuses whatever is unusual.
         with contextlib.suppress(TypeError, ValueError, RuntimeError):
@@ -39,7 +93,7 @@ def concatenate(key: Key, tensors: Sequence[Tensor], dim: int, numbers: Sequence
                 raise ValueError(f"{this} is on {tensor.device}; {that} is on {first.device}") from None
         if len(filled) == len(tensors):
             raise ValueError(f"{field_name(key)} cannot be concatenated: {error}") from error
-        return concatenate(key, [tensors[at] for at in filled], dim, [numbers[at] for at in filled])
+        return _concatenate(key, [tensors[at] for at in filled], dim, [numbers[at] for at in filled])
 
 
 def rows_of(tensor: Tensor, dim: int) -> int:
@@ -60,7 +114,8 @@ def cat(parts: Sequence[Packed], numbers: list[int] | None = None) -> Packed:
     for key, column in first.columns.items():
         pieces = [part.columns[key] for part in parts]
         if isinstance(column, Tensor):
-            columns[key] = concatenate(key, pieces, first.schema.roles[key].dim, numbers)
+            join = _concatenate if has_exact_numbers(first.schema, key) else concatenate
+            columns[key] = join(key, pieces, first.schema.roles[key].dim, numbers)
         else:
             columns[key] = np.concatenate(pieces)
     segments = {key: Segments(offsets_of(_lengths(parts, key)), first.device) for key in first.segments}

@@ -55,15 +55,26 @@ def clone(packed: Packed) -> Packed:
     return map_tensors(packed, lambda tensor, _: tensor.clone()).updated(segments=segments)
 
 
-def compact(packed: Packed) -> Packed:
-    """`packed` with a copy of each small view of a large tensor, whose whole storage pickle would take."""
+def compact(packed: Packed, keep_shared: bool = False) -> Packed:
+    """`packed` with a copy of each small view of a large tensor, whose whole storage pickle would take.
+
+    Args:
+        keep_shared: leave what multiprocessing sends as a handle, which is shared memory and any CUDA tensor.
+    """
 
     def own(tensor: Tensor, _: Role) -> Tensor:
-        if not is_raw(tensor) or tensor.is_shared() or tensor.untyped_storage().nbytes() <= 2 * tensor.nbytes:
+        if not is_raw(tensor) or (keep_shared and tensor.is_shared()):
+            return tensor
+        if tensor.untyped_storage().nbytes() <= tensor.nbytes * (2 if _has_slices(tensor) else 1):
             return tensor
         return tensor.detach().clone().requires_grad_(tensor.requires_grad)
 
     return map_tensors(packed, own)
+
+
+def _has_slices(tensor: Tensor) -> bool:
+    """Whether its storage can be cut. MPS cannot, and torch does not see that a piece of pinned memory is in use."""
+    return tensor.is_cuda or (tensor.is_cpu and not (torch.cuda.is_initialized() and tensor.is_pinned()))
 
 
 def block_layout(sizes: Sequence[int]) -> tuple[list[int], int]:
@@ -76,7 +87,7 @@ def block_layout(sizes: Sequence[int]) -> tuple[list[int], int]:
 
 
 def carve(block: Tensor, start: int, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-    """A tensor within the bytes `block`, with a storage of its own.
+    """A tensor within the bytes `block`, with a storage of its own where that is safe.
 
     Plain views would share one version counter, and `torch.save` refuses views that differ in type.
     """
@@ -85,6 +96,8 @@ def carve(block: Tensor, start: int, shape: Sequence[int], dtype: torch.dtype) -
     if not size or block.is_meta:
         return tensor.new_empty(shape)
     # Through `data`, so that the result's version is 0, as that of any tensor that was never written.
+    if not _has_slices(block):
+        return block[start : start + size].view(dtype).view(tuple(shape)).data
     return tensor.set_(block.untyped_storage()[start : start + size], 0, tuple(shape)).data  # type: ignore
 
 

@@ -14,7 +14,7 @@ from torch_geometric.data.data import BaseData
 
 from tdgraph.internals import pyg
 from tdgraph.packed.field import Fields, declared
-from tdgraph.packed.join import concatenate, rows_of
+from tdgraph.packed.join import concatenate, refuse_rounding, rows_of
 from tdgraph.packed.model import NOTES, Item, Key, Packed, Role, Store, field_name, objects, own_set
 from tdgraph.packed.roles import Draft, Lengths, node_anchor
 from tdgraph.pyg import rules, special
@@ -231,6 +231,8 @@ class Reader:
         drafts = [self._aimed(Draft(key, column, Role(form="number")), values, having)]
         if column.is_floating_point() and drafts[0].role.form == "number":  # float32 has rounded them
             drafts.append(Draft((*key, NOTES), self._per_graph(values, having), Role(form="notes")))
+        elif column.is_floating_point() and len(set(map(type, values))) > 1:
+            refuse_rounding(key, list(map(torch.tensor, values)), column.dtype, [self.numbers[at] for at in having])
         return drafts
 
     def _read_wrapped(self, key: Key, values: list[Any], having: Sequence[int]) -> list[Draft]:
@@ -315,4 +317,6 @@ def _stack(key: Key, values: list[Tensor], numbers: Sequence[int]) -> Tensor:
                 f"{field_name(key)} of graph {number} has shape {list(value.shape)}; "
                 f"graph {numbers[0]} has {list(values[0].shape)}"
             )
-    return torch.stack(values)
+    stacked = torch.stack(values)
+    refuse_rounding(key, values, stacked.dtype, numbers)
+    return stacked

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -22,6 +22,7 @@ from tdgraph.pyg.assemble import assemble
 from tdgraph.pyg.read_batch import checked_lengths, read_batch
 from tdgraph.pyg.read_graphs import as_graph, read_graphs
 from tdgraph.pyg.read_storage import Storage
+from tdgraph.pyg.snapshot import snapshot
 
 _COLLECTIONS = (Dataset, list, tuple)
 
@@ -70,21 +71,19 @@ def is_packed(source: Any) -> bool:
 
 
 def samples(source: Any) -> Iterator[Any]:
-    """The items of a data set or of an iterable."""
+    """The items of a data set or of an iterable, each with the values that it had when it was fetched."""
     if isinstance(source, Dataset) and not isinstance(source, IterableDataset):
-        return (source[at] for at in range(len(source)))  # type: ignore[arg-type]
+        return (_snapshot_sample(source[at]) for at in range(len(source)))  # type: ignore[arg-type]
     if isinstance(source, (str, Tensor)) or not isinstance(source, Iterable):
         raise TypeError(
             f"Expected Data, HeteroData, a Batch, a data set or a sequence of graphs, not {type(source).__name__}"
         )
-    return iter(source) if isinstance(source, Collection) else map(_snapshot, source)
+    return iter(source) if type(source) in (list, tuple) else map(_snapshot_sample, source)
 
 
-def _snapshot(sample: Any) -> Any:
-    """A generator may fill the same graph again before this one is packed."""
-    if isinstance(sample, dict):
-        return {name: _snapshot(value) for name, value in sample.items()}
-    return sample.clone() if isinstance(sample, (BaseData, Tensor)) else sample
+def _snapshot_sample(sample: Any) -> Any:
+    is_record = is_one_graph(sample) and snapshot.dispatch(type(sample)) is snapshot.dispatch(object)
+    return snapshot(sample.to_dict() if is_record else sample)
 
 
 def read(source: Any, fields: Fields | None = None, regrouped: set[SetKey] | None = None) -> Packed:
