@@ -12,7 +12,7 @@ from tdgraph.internals.tensordict import Hooks, entries, unchecked
 from tdgraph.internals.torch import is_transformed, ordinary_tensors, version
 from tdgraph.ops.segments import undo_writes
 from tdgraph.packed.indices import shift
-from tdgraph.packed.model import Key, Packed, SetKey, field_name
+from tdgraph.packed.model import Key, Packed, field_name
 
 Self = TypeVar("Self", bound="Core")
 
@@ -22,22 +22,17 @@ class Core(Hooks):
     _single: bool  # one graph, with batch_size []
     _face: Face | None
     _shifted: dict[Key, tuple[Tensor, int]]  # each index as it was handed out, and its column's version then
-    _unseen: frozenset[SetKey]  # see `edit.assign`
     _selector: Any
 
     @classmethod
     def _of(cls: type[Self], packed: Packed | None, single: bool = False) -> Self:
         batch = object.__new__(cls)
-        batch.__dict__.update(
-            _packed=packed, _single=single, _face=None, _shifted={}, _unseen=frozenset(), _selector=None
-        )
+        batch.__dict__.update(_packed=packed, _single=single, _face=None, _shifted={}, _selector=None)
         return batch
 
-    def _like(self: Self, packed: Packed, single: bool | None = None) -> Self:
-        """Some or all of the same graphs, perhaps with other values."""
-        batch = self._of(packed, self._single if single is None else single)
-        batch.__dict__["_unseen"] = self._unseen
-        return batch
+    def _like(self: Self, packed: Packed) -> Self:
+        """Other graphs or values, with or without a batch dimension as this is."""
+        return self._of(packed, self._single)
 
     def _current(self) -> Packed:
         """The graphs as they are now. Every operation starts here."""
@@ -100,8 +95,8 @@ class Core(Hooks):
         column, role = packed.columns[key], packed.schema.roles[key]
         if torch.compiler.is_compiling() or column.requires_grad or is_transformed():
             return shift(column, role, packed.segments)
-        if role.set in self._unseen:
-            self.__dict__["_unseen"] = self._unseen - {role.set}
+        if role.set in packed.schema.unseen:
+            self._store(packed.with_unseen(packed.schema.unseen - {role.set}))
         kept = self._shifted.get(key)
         if kept is None or kept[1] != version(column):
             with ordinary_tensors():

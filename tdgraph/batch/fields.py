@@ -212,9 +212,7 @@ class FieldAccess(Core):
                 raise TypeError(f"The role of {field_name(key)} must be a Field, not {field!r}")
             for leaf, each in self._leaves(packed, key, value):
                 entries[leaf] = self._entry(packed, leaf, each, unless_restated(leaf, field))
-        packed, unseen = assign(packed, entries, self._unseen)
-        self._replace(packed)
-        self.__dict__["_unseen"] = unseen
+        self._replace(assign(packed, entries))
 
     def _leaves(self, packed: Packed, key: Key, value: Any) -> list[tuple[Key, Any]]:
         """The tensors within a dict or a list, as `_read` gives those. A list may also be one value a graph."""

@@ -55,9 +55,7 @@ class GraphBatch(TensorLike, TensorClass, metaclass=KeepsOverrides, entries=ENTR
                 The fields of a `Batch` and of a whole `InMemoryDataset` are shared, not copied.
             fields: declared roles, by field name.
         """
-        regrouped: set[SetKey] = set()
-        batch = cls._of(*read_any(source, fields, regrouped))
-        batch.__dict__["_unseen"] = frozenset(regrouped)
+        batch = cls._of(*read_any(source, fields))
         _warn_of_hidden_fields(batch)
         return batch
 
@@ -204,7 +202,7 @@ class GraphBatch(TensorLike, TensorClass, metaclass=KeepsOverrides, entries=ENTR
                 raise ValueError(f"{field_name(key)} belongs to the {set_name(set_key)}, not to level {level!r}")
         else:
             set_key = self._set_key("node" if level is None else level)
-            if set_key in self._unseen and isinstance(values, Tensor):
+            if set_key in packed.schema.unseen and isinstance(values, Tensor):
                 refuse_unseen_order("values", values, set_key)
         rows = packed.segments[set_key]
         _expect_rows(values, rows.total, set_key)
@@ -243,7 +241,7 @@ class GraphBatch(TensorLike, TensorClass, metaclass=KeepsOverrides, entries=ENTR
             set_key = self._set_key(kind)
             if set_key[0] != level:
                 raise ValueError(f"{kind!r} is no {level} type")
-            masks[set_key] = as_mask(each, packed, set_key, self._unseen)
+            masks[set_key] = as_mask(each, packed, set_key)
         return self._of(keep_rows(packed, masks), self._single)
 
     def pad_to(

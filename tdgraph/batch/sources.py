@@ -7,7 +7,7 @@ from typing import Any
 from tdgraph.batch.core import Core
 from tdgraph.packed.field import Fields
 from tdgraph.packed.join import cat
-from tdgraph.packed.model import Packed, SetKey
+from tdgraph.packed.model import Packed
 from tdgraph.pyg import source
 from tdgraph.pyg.snapshot import snapshot
 
@@ -18,15 +18,15 @@ def _snapshot(batch: Core) -> Core:
     return batch._like(packed.updated(columns={key: snapshot(column) for key, column in packed.columns.items()}))
 
 
-def read_any(given: Any, fields: Fields | None, regrouped: set[SetKey] | None = None) -> tuple[Packed, bool]:
-    """The graphs of `given`, and whether it is a single one. For `regrouped`, see `read_batch`."""
+def read_any(given: Any, fields: Fields | None) -> tuple[Packed, bool]:
+    """The graphs of `given`, and whether it is a single one."""
     if isinstance(given, Core):
         return source.redeclare(given._current(), fields), given._single
     given = source.as_pyg(given)
     if source.is_one_graph(given):
         return source.read(given, fields), True
     if source.is_packed(given):
-        return source.read(given, fields, regrouped), False
+        return source.read(given, fields), False
     samples = list(source.samples(given))
     if not any(issubclass(kind, (Core, source.Batch)) for kind in set(map(type, samples))):
         return source.read(samples, fields), False

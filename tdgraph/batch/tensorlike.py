@@ -86,7 +86,7 @@ class TensorLike(FieldAccess):
         packed = self._graphs("indexing")
         chosen = _parse(index, len(packed))
         if isinstance(chosen, int):
-            return self._like(narrow(packed, chosen, chosen + 1), True)
+            return self._of(narrow(packed, chosen, chosen + 1), True)
         if isinstance(chosen, range) and chosen.step == 1:
             return self._like(narrow(packed, chosen.start, chosen.start + len(chosen)))
         if self._selector is None or not self._selector.is_current():

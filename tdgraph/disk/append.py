@@ -38,10 +38,11 @@ class Written(NamedTuple):
 
 
 def witnesses(*groups: Sizes) -> Sizes:
-    """Of these groups of graphs, a few that tell every set from the others that differ, and from an empty one."""
+    """Of these groups of graphs, a few that tell every set from the others that differ, and from a constant one."""
     sizes = {key: np.concatenate([group[key] for group in groups]) for key in groups[0]}
     rows = list(sizes.values())
     chosen, undivided = {0}, [[*rows, np.zeros_like(rows[0])]] if len(rows[0]) else []
+    chosen.update(int((row != row[0]).argmax()) for row in rows if len(row))
     while undivided:
         lead, *others = undivided.pop()
         graph = next((int(differs.argmax()) for row in others if (differs := row != lead).any()), None)

@@ -15,6 +15,7 @@ from tdgraph.disk.values import Lines
 from tdgraph.internals.torch import ordinary_tensors
 from tdgraph.ops.segments import Segments
 from tdgraph.packed.model import Packed
+from tdgraph.packed.roles import is_constant
 
 
 def load(folder: Path, data_class: type | None) -> tuple[Packed, bool]:
@@ -30,7 +31,14 @@ def load(folder: Path, data_class: type | None) -> tuple[Packed, bool]:
     data_class = data_class or base
     if not isinstance(data_class, type) or not issubclass(data_class, base) or issubclass(data_class, Batch):
         raise TypeError(f"data_class must be {base.__name__} or a subclass of it, not {data_class!r}")
-    return dataclasses.replace(packed, schema=dataclasses.replace(packed.schema, data_class=data_class)), saved.single
+    roles = saved.schema.roles
+    guessed = {role.set for role in roles.values() if role.guessed}
+    varying = {set_key for set_key in guessed if not is_constant(packed.lengths(set_key))}
+    roles = {
+        key: role._replace(varies=role.guessed and role.set in varying) for key, role in saved.schema.roles.items()
+    }
+    schema = dataclasses.replace(saved.schema, data_class=data_class, roles=roles)
+    return dataclasses.replace(packed, schema=schema), saved.single
 
 
 def _map_latest(folder: Path) -> tuple[Manifest, Packed]:

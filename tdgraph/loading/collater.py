@@ -99,7 +99,7 @@ class Collater:
         if unusual and as_pyg and all(issubclass(kind, BaseData) for kind in kinds):
             return self._by_pyg(graphs)
         if any(issubclass(kind, (Batch, GraphBatch)) for kind in kinds):
-            packed = read_any(graphs, self.fields)[0]
+            packed = read_any(graphs, self.fields)[0].with_unseen(())
             packed = packed.updated(without=[key for key in packed.schema.roles if key[1] in self.exclude])
         else:
             if unusual:

@@ -74,7 +74,7 @@ class Resolver:
 
     def _read(self, key: int, dataset: Any) -> Packed:
         if isinstance(dataset, GraphBatch):
-            packed = source.redeclare(dataset._graphs("loading"), self.fields)
+            packed = source.redeclare(dataset._graphs("loading"), self.fields).with_unseen(())
             return packed.updated(without=[each for each in packed.schema.roles if each[1] in self.exclude])
         if key not in self._storages or not self._storages[key].is_current(dataset):
             try:

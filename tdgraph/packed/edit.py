@@ -12,6 +12,7 @@ from torch import Tensor
 
 from tdgraph.ops.segments import Segments, offsets_of
 from tdgraph.packed.field import Field, level_set, target_sets
+from tdgraph.packed.guesses import lists_rows, undecided, warn_if_fixed_shape, warn_of_level, warn_once
 from tdgraph.packed.indices import as_integers, check_indices, group_rows, renumbered, strays, unshift
 from tdgraph.packed.model import (
     GRAPH,
@@ -27,7 +28,19 @@ from tdgraph.packed.model import (
     own_set,
     set_name,
 )
-from tdgraph.packed.roles import EDGE_NAMES, MAIN_LEVELS, NODE_NAMES, fresh_set, named_set, node_anchor, same
+from tdgraph.packed.roles import (
+    EDGE_NAMES,
+    MAIN_LEVELS,
+    NODE_NAMES,
+    by_usual_level,
+    even_lengths,
+    fresh_set,
+    is_constant,
+    named_set,
+    node_anchor,
+    same,
+    usual_level,
+)
 
 
 class Entry(NamedTuple):
@@ -38,13 +51,9 @@ class Entry(NamedTuple):
     field: Field | None = None
 
 
-def assign(packed: Packed, entries: Mapping[Key, Entry], unseen: frozenset[SetKey]) -> tuple[Packed, frozenset[SetKey]]:
-    """`packed` with these fields, and the new `unseen`.
-
-    Args:
-        unseen: the sets whose rows were regrouped by graph, into an order that the user has not looked at since.
-    """
-    before, old = packed, packed.schema.roles
+def assign(packed: Packed, entries: Mapping[Key, Entry]) -> Packed:
+    """`packed` with these fields."""
+    before, old, unseen = packed, packed.schema.roles, packed.schema.unseen
     given = {key: entry for key, entry in entries.items() if entry.value is not None}
     packed = _with_types(packed, [key[0] for key in given])
     sets = {*packed.segments, *(named_set(key, packed.schema.heterogeneous) for key in given)}
@@ -69,7 +78,11 @@ def assign(packed: Packed, entries: Mapping[Key, Entry], unseen: frozenset[SetKe
         elif role is None or not _fits(packed, value, role):
             role = _role_by_rows(packed, key, value, given[key], role)
         if role.set not in packed.segments:
-            packed = packed.updated(segments={role.set: _sizes(packed, np.array([value.shape[role.dim]]))})
+            packed = packed.updated(
+                segments={role.set: _sizes(packed, even_lengths(value.shape[role.dim], len(packed)))}
+            )
+        if role.guessed and not role.points_to:
+            _warn_of_moves(before, packed, key, role, orders)
         if (order := orders.get(role.set)) is not None:
             value = value.index_select(role.dim, order)
         elif role.set in unseen and role.set not in orders:
@@ -81,7 +94,23 @@ def assign(packed: Packed, entries: Mapping[Key, Entry], unseen: frozenset[SetKe
     kept = {key: packed.schema.roles[key] for key in (*old, *packed.schema.roles) if key in packed.schema.roles}
     packed = packed.updated(without=kept).updated(kept, packed.columns)
     regrouped = {key for key, order in orders.items() if order is not None}
-    return tidy(packed, before), frozenset(unseen - orders.keys() | regrouped)
+    return tidy(packed, before).with_unseen(unseen - orders.keys() | regrouped)
+
+
+def _warn_of_moves(
+    before: Packed, packed: Packed, key: Key, role: Role, orders: Mapping[SetKey, Tensor | None]
+) -> None:
+    """Warn if a new value of a guessed field would lie elsewhere under another guess."""
+
+    def has_moved(set_key: SetKey) -> bool:
+        if set_key not in orders:
+            return set_key in before.schema.unseen
+        return orders[set_key] is not None or packed.segments[set_key] is not before.segments.get(set_key)
+
+    if role.rivals and any(map(has_moved, (role.set, *role.rivals))):
+        warn_of_level(before.schema, key, role.set, role.rivals[0][0])
+    elif key in before.columns and has_moved(role.set):
+        warn_if_fixed_shape(before, key)
 
 
 def _in_order(roles: Mapping[Key, Role | None]) -> list[Key]:
@@ -199,7 +228,8 @@ def _fits(packed: Packed, value: Tensor, role: Role) -> bool:
     return rows is not None and role.dim < value.dim() and value.shape[role.dim] == rows.total
 
 
-def _sizes(packed: Packed, lengths: np.ndarray) -> Segments:
+def _sizes(packed: Packed, lengths: np.ndarray | None) -> Segments:
+    assert lengths is not None
     return Segments(offsets_of(lengths), packed.device)
 
 
@@ -218,9 +248,11 @@ def _role_by_rows(packed: Packed, key: Key, value: Tensor, entry: Entry, known: 
     rows, store = value.shape[role.dim], key[0]
     sets = [each for each in packed.segments if each == GRAPH or (each[1] == store and role.form == "rows")]
     fits = [each for each in sets if packed.segments[each].total == rows]
+    usual = "" if role.dim or role.points_to else usual_level(key, even_lengths(rows, len(packed)), value.shape[1:])
+    fits = by_usual_level(fits, usual)
     if len(fits) == 1:
-        return role._replace(set=fits[0])
-    if not fits and len(packed) == 1:
+        return role._replace(set=fits[0], guessed=fits[0] != GRAPH and is_constant(packed.lengths(fits[0])))
+    if not fits and (len(packed) == 1 or usual == "graph"):
         return role._replace(set=fresh_set(key, packed.segments), guessed=True)
     if not fits:
         sizes = ", ".join(f"{packed.segments[each].total} {set_name(each)}" for each in sets)
@@ -252,6 +284,16 @@ def _regroup(packed: Packed, key: Key, value: Tensor, role: Role) -> tuple[Packe
             f"{field_name(key)} has {rows} {set_name(role.set)}, but {', '.join(map(field_name, members))} has "
             f"{packed.segments[role.set].total}. Give them all to set_fields() at once, or delete those first."
         )
+    for other in roles:
+        if other in members:
+            warn_if_fixed_shape(packed, other)
+        elif role.set in packed.segments and lists_rows(packed, other, [role.set]):
+            warn_once(
+                packed.schema,
+                other,
+                f"{field_name(other)} has an entry for each of the old {set_name(role.set)}, but is no tensor, so it "
+                f"does not follow {field_name(key)}. Make it a tensor, or declare it Field('graph').",
+            )
     moved = {} if order is None else {k: packed.columns[k].index_select(roles[k].dim, order) for k in members}
     notes = [(*other, NOTES) for other in members]
     return packed.updated(columns=moved, segments={role.set: _sizes(packed, lengths)}, without=notes), order
@@ -267,14 +309,4 @@ def _unseen_order(name: str, set_key: SetKey) -> ValueError:
         f"The {set_name(set_key)} were regrouped by graph when their index was given, so {name} may count on "
         f"the wrong order. Give the index and its fields at once, as set_fields() does, or compute {name} from "
         f"the index as the batch now returns it."
-    )
-
-
-def undecided(key: Key, role: Role) -> ValueError:
-    """The error for an edit whose result depends on a guess."""
-    chosen = (role.set,) * role.guessed + (() if role.bounds == "warning" or key[1] == "edge_index" else role.points_to)
-    sets = " or the ".join(map(set_name, dict.fromkeys((*chosen, *role.rivals))))
-    return ValueError(
-        f"{field_name(key)} could go with the {sets}, and this edit depends on which. "
-        f"Declare it, with fields={{{key[1]!r}: Field(...)}} or with set_field()."
     )

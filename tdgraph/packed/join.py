@@ -124,7 +124,7 @@ def cat(parts: Sequence[Packed], numbers: list[int] | None = None) -> Packed:
         # One part's declaration makes an index of the others' values too.
         if role.bounds == "markers" and not all(part.schema.roles.get(key, role).declared for part in given):
             check_indices(joined, [key])
-    return joined
+    return joined.with_unseen(key for part in given for key in part.schema.unseen)
 
 
 def _lengths(parts: Sequence[Packed], key: SetKey | None) -> np.ndarray:

@@ -59,6 +59,7 @@ class Role(NamedTuple):
         declared: the user gave the set.
         guessed: the set was chosen by the number of rows alone.
         rivals: other sets that would have fitted that guess, or that of `points_to`.
+        varies: its rows were seen to differ in number, so it is no value of one fixed shape for each graph.
     """
 
     set: SetKey = GRAPH
@@ -70,6 +71,7 @@ class Role(NamedTuple):
     declared: bool = False
     guessed: bool = False
     rivals: tuple[SetKey, ...] = ()
+    varies: bool = False
 
 
 TENSOR_FORMS = ("rows", "stacked", "number")
@@ -77,12 +79,22 @@ TENSOR_FORMS = ("rows", "stacked", "number")
 
 @dataclass(frozen=True)
 class Schema:
-    """All that a group of graphs has in common. It is never changed, and so is shared freely."""
+    """All that a group of graphs has in common. It is never changed, and so is shared freely.
+
+    Attributes:
+        unseen: the sets whose rows were regrouped by graph, into an order that the user has not looked at since.
+        warned: the guesses that the user was told of. Schemas that derive from this one share it.
+    """
 
     data_class: type
     stores: tuple[Store, ...]
     roles: dict[Key, Role]
     heterogeneous: bool = False
+    unseen: frozenset[SetKey] = dataclasses.field(default=frozenset(), compare=False)
+    warned: set[Key] = dataclasses.field(default_factory=set, compare=False)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state, warned=set())
 
     def __deepcopy__(self, memo: Any) -> Schema:
         return self
@@ -114,6 +126,11 @@ class Packed:
 
     def tensors(self) -> dict[Key, Tensor]:
         return {key: column for key, column in self.columns.items() if isinstance(column, Tensor)}
+
+    def with_unseen(self, unseen: Iterable[SetKey]) -> Packed:
+        if (unseen := frozenset(unseen)) == self.schema.unseen:
+            return self
+        return Packed(dataclasses.replace(self.schema, unseen=unseen), self.segments, self.columns)
 
     def updated(
         self,

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from tdgraph.ops.segments import Segments, host_offsets, offsets_of, upload
-from tdgraph.packed.edit import undecided
+from tdgraph.packed.guesses import undecided
 from tdgraph.packed.model import GRAPH, Key, Packed, Role, Schema, SetKey, field_name, objects, set_name
 from tdgraph.packed.roles import same
 

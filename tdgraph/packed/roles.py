@@ -15,6 +15,17 @@ NODE_NAMES = frozenset({"x", "feat", "pos", "batch", "node_type", "n_id", "tf"})
 EDGE_NAMES = frozenset({"edge_index", "edge_weight", "edge_attr", "edge_type", "e_id"})
 MAIN_LEVELS = ("node", "edge", "graph")
 
+# Names that only settle a tie: those of the nodes, those of the edges, and those of a graph, with their shapes.
+USUAL_LEVELS = {
+    **dict.fromkeys(("force", "forces", "velocity", "velocities", "positions", "atomic_numbers", "charges"), "node"),
+    **dict.fromkeys(("dist", "distance", "distances", "shifts", "unit_shifts", "cell_offsets"), "edge"),
+}
+USUAL_SHAPES = {
+    **dict.fromkeys(("cell", "lattice", "stress", "virial", "virials"), ((3, 3), (3,), (6,), (9,))),
+    **dict.fromkeys(("pbc", "dipole"), ((3,),)),
+    "energy": (),
+}
+
 Lengths = dict[SetKey, np.ndarray]
 
 
@@ -37,6 +48,28 @@ class Draft:
 
 def same(a: np.ndarray, b: np.ndarray) -> bool:
     return a is b or a.tobytes() == b.tobytes()
+
+
+def is_constant(lengths: np.ndarray) -> bool:
+    return bool((lengths == lengths[:1]).all())
+
+
+def usual_level(key: Key, lengths: np.ndarray | None, row_shape: Sequence[int]) -> str:
+    """The level that a well-known name suggests for a field with these rows in each graph, or ""."""
+    if key[-1] in USUAL_SHAPES and lengths is not None and len(lengths) and is_constant(lengths):
+        return "graph" if lengths[0] == 1 or (lengths[0], *row_shape) in USUAL_SHAPES[key[-1]] else ""
+    return USUAL_LEVELS.get(key[-1], "")
+
+
+def even_lengths(rows: int, count: int) -> np.ndarray | None:
+    """[count]: `rows` in equal shares, if there are such."""
+    return np.full(count, rows // count, np.int64) if count and not rows % count else None
+
+
+def by_usual_level(fits: list[SetKey], level: str) -> list[SetKey]:
+    """Those of the sets `fits` that a well-known name leaves. A graph's own matrix belongs to none."""
+    chosen = [set_key for set_key in fits if set_key[0] == level]
+    return chosen if chosen or level == "graph" else fits
 
 
 def named_set(key: Key, heterogeneous: bool, existing: Container[SetKey | None] = ()) -> SetKey | None:
@@ -115,11 +148,14 @@ def _guess(draft: Draft, lengths: np.ndarray, sizes: Lengths, shared: list[SetKe
         for set_key in shared
         if (draft.role.dim == 0 if set_key == GRAPH else set_key[1] in (store, None)) and same(sizes[set_key], lengths)
     ]
+    if not draft.role.dim and not draft.targets:
+        columns = draft.values if isinstance(draft.values, list) else [draft.values]
+        fits = by_usual_level(fits, usual_level(draft.key, lengths, max(columns, key=len).shape[1:]))
     if not fits:
         fits = [_new_set(draft.key, "", lengths, sizes)]
         if draft.targets:
             shared.append(fits[0])
-    return draft.role._replace(set=fits[0], guessed=True, rivals=tuple(fits[1:]))
+    return draft.role._replace(set=fits[0], guessed=True, rivals=tuple(fits[1:]), varies=not is_constant(lengths))
 
 
 def _aim(draft: Draft, role: Role, sizes: Lengths) -> Role:

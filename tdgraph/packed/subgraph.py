@@ -4,22 +4,22 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from tdgraph.ops.segments import Segments
-from tdgraph.packed.edit import refuse_unseen_order, tidy, undecided
+from tdgraph.packed.edit import refuse_unseen_order, tidy
+from tdgraph.packed.guesses import lists_rows, undecided, warn_if_fixed_shape, warn_if_no_index
 from tdgraph.packed.indices import along_rows, shift, strays
 from tdgraph.packed.model import NOTES, Key, Packed, Role, SetKey, field_name, set_name
 from tdgraph.packed.roles import check_named
 
 
-def as_mask(chosen: Tensor, packed: Packed, set_key: SetKey, unseen: frozenset[SetKey]) -> Tensor:
-    """A mask of the rows of a set, from one or from their increasing numbers. For `unseen`, see `assign`."""
+def as_mask(chosen: Tensor, packed: Packed, set_key: SetKey) -> Tensor:
+    """A mask of the rows of a set, from one or from their increasing numbers."""
     total, chosen = packed.segments[set_key].total, torch.as_tensor(chosen, device=packed.device)
-    if set_key in unseen:
-        refuse_unseen_order("the mask", as_mask(chosen, packed, set_key, frozenset()), set_key)
+    if set_key in packed.schema.unseen:
+        refuse_unseen_order("the mask", as_mask(chosen, packed.with_unseen(()), set_key), set_key)
     if chosen.dtype is torch.bool:
         if chosen.shape != (total,):
             raise ValueError(f"The mask has the shape {list(chosen.shape)}, but there are {total} {set_name(set_key)}")
@@ -70,6 +70,10 @@ def keep_rows(packed: Packed, masks: Mapping[SetKey, Tensor]) -> Packed:
                 f"{field_name(key)} points to {set_name(role.points_to[0])} that would be dropped. Declare it with "
                 f"points_to=, and it gets the marker -1 there."
             )
+        if key in places and role.bounds in ("warning", "") and not torch.equal(column, packed.columns[key]):
+            warn_if_no_index(packed, key)
+        if column.shape != packed.columns[key].shape:
+            warn_if_fixed_shape(packed, key)
         if key in places or role.set in rows:
             columns[key] = column
     return tidy(packed.updated(columns=columns, segments=segments, without=[(*k, NOTES) for k in columns]), packed)
@@ -100,12 +104,9 @@ def _look_up(places: Tensor, role: Role, tables: Mapping[SetKey, Tensor], otherw
 def _refuse_doubt(packed: Packed, key: Key, role: Role, masks: Mapping[SetKey, Tensor]) -> None:
     if role.rivals and not masks.keys().isdisjoint((role.set, *role.points_to, *role.rivals)):
         raise undecided(key, role)
-    if role.declared or role.form not in ("exotic", "object") or not len(packed):
-        return
-    column = packed.columns[key]
-    if role.form == "exotic" and not isinstance(column[0], Mapping):
+    if role.form == "exotic" and not role.declared and len(packed) and not isinstance(packed.columns[key][0], Mapping):
         fault = "is sparse or otherwise no dense tensor"
-    elif any(all(map(_has_length, column, packed.lengths(cut))) for cut in masks):
+    elif lists_rows(packed, key, masks):
         fault = "is no tensor, but has an entry for each row that is being cut"
     else:
         return
@@ -113,9 +114,3 @@ def _refuse_doubt(packed: Packed, key: Key, role: Role, masks: Mapping[SetKey, T
         f"{field_name(key)} {fault}, so it cannot follow this edit. Make it a dense tensor, delete it, or "
         f"declare it Field('graph') to keep it as it is."
     )
-
-
-def _has_length(value: object, size: int) -> bool:
-    if isinstance(value, np.ndarray):
-        return value.shape[:1] == (size,)
-    return isinstance(value, (list, tuple)) and len(value) == size

@@ -19,22 +19,19 @@ from torch_geometric.data import HeteroData
 from tdgraph.internals import pyg
 from tdgraph.ops.segments import Segments, offsets_of
 from tdgraph.packed.field import Field, Fields, declared, level_set, target_sets
+from tdgraph.packed.guesses import warn_of_level
 from tdgraph.packed.indices import along_rows, as_integers, group_rows, renumbered, unshift
 from tdgraph.packed.model import GRAPH, NOTES, Key, Packed, Role, SetKey, Store, field_name, objects, own_set, set_name
-from tdgraph.packed.roles import Draft, Lengths, named_set, same
+from tdgraph.packed.roles import Draft, Lengths, by_usual_level, even_lengths, is_constant, named_set, same, usual_level
 from tdgraph.pyg import rules, special
 from tdgraph.pyg.assemble import assemble
 from tdgraph.pyg.read_storage import leaves
 from tdgraph.pyg.write import Declarations, MarkedIncrements
 
 
-def read_batch(batch: Any, fields: Fields | None = None, regrouped: set[SetKey] | None = None) -> Packed:
-    """The graphs of `batch`, sharing the fields that are no index. `regrouped` gains the sets whose rows moved."""
-    reader = _BatchReader(batch, fields)
-    packed = reader.read()
-    if regrouped is not None:
-        regrouped.update(reader.orders)
-    return packed
+def read_batch(batch: Any, fields: Fields | None = None) -> Packed:
+    """The graphs of `batch`, sharing the fields that are no index."""
+    return _BatchReader(batch, fields).read()
 
 
 def lengths_of(vector: Tensor, name: str, count: int = 0) -> np.ndarray:
@@ -69,6 +66,7 @@ class _BatchReader:
         self.orders: dict[SetKey, Tensor] = {}  # for the sets whose rows are not grouped by graph
         self.before: Lengths = {}  # the sizes of sets when the batch was collated
         self.shifted: list[Key] = []  # the fields that still count through the whole batch
+        self.doubts: list[tuple[Key, SetKey, str]] = []  # the fields that moved with a guessed set
         dims = batch.__dict__.get("__cat_dim__")
         known = dims.fields if isinstance(dims, Declarations) else {}
         self.fields = {
@@ -107,7 +105,9 @@ class _BatchReader:
         packed = assemble(self.data_class, list(self.stores), self.count, ordered, self.nodes, self.fields)
         roles = packed.schema.roles
         local = {key: unshift(key, packed.columns[key], roles[key], packed.segments) for key in self.shifted}
-        return packed.updated(columns=local)
+        for doubt in self.doubts:
+            warn_of_level(packed.schema, *doubt)
+        return packed.updated(columns=local).with_unseen(self.orders)
 
     def _rank(self, key: Key) -> int:
         named, field = named_set(key, self.heterogeneous), declared(self.fields, key)
@@ -183,7 +183,12 @@ class _BatchReader:
         if by_value:
             recorded = None
         else:
-            owner = self._find_set(key, value.shape[dim], field, owner, recorded, bool(targets))
+            shares = even_lengths(len(value), self.count) if recorded is None else recorded
+            usual = "" if field or owner or targets or dim else usual_level(key, shares, value.shape[1:])
+            recorded, named = shares if usual == "graph" else recorded, owner
+            owner = self._find_set(key, value.shape[dim], field, owner, recorded, bool(targets), usual)
+            if owner in self.sizes and owner != named and owner[0] != usual and recorded is not None:
+                self._note_doubt(key, owner, recorded)
         if owner in self.sizes:
             draft.lengths = self.sizes[owner]
         elif recorded is not None:
@@ -248,7 +253,7 @@ class _BatchReader:
         return named_set(key, self.heterogeneous, self.sizes)
 
     def _find_set(
-        self, key: Key, rows: int, field: Field | None, owner: SetKey | None, recorded: Any, is_index: bool
+        self, key: Key, rows: int, field: Field | None, owner: SetKey | None, recorded: Any, is_index: bool, usual: str
     ) -> SetKey | None:
         """The set of a field with `rows` rows. None or a new set if its slices or its values must tell."""
         if owner in self.sizes and self.sizes[owner].sum() == rows and (field or self._was(owner, recorded)):
@@ -272,11 +277,22 @@ class _BatchReader:
             return (key[1], key[0])
         if field or (is_index and recorded is None and GRAPH not in fits):
             fits = []
-        if any(each in self.orders or not same(self.sizes[each], self.sizes[fits[0]]) for each in fits[1:]):
+        fits = by_usual_level(fits, usual)
+        if len(fits) > 1 and any(
+            each in self.orders or not same(self.sizes[each], self.sizes[fits[0]]) for each in fits
+        ):
             raise self._no_split(key, f"has as many rows as there are {' and '.join(map(set_name, fits))}")
         if not fits and recorded is None and not is_index and self.count != 1:
             raise self._no_split(key, f"has {rows} rows, which is the size of no set")
         return fits[0] if fits else new
+
+    def _note_doubt(self, key: Key, owner: SetKey, recorded: np.ndarray) -> None:
+        """A field that was collated with the sizes `recorded` goes with `owner` by a guess."""
+        if owner in self.orders or not same(recorded, self.sizes[owner]):
+            if any(same(recorded, lengths) for each, lengths in self.nodes.items() if each != owner):
+                self.doubts.append((key, owner, "node"))
+            elif is_constant(recorded):
+                self.doubts.append((key, owner, "graph"))
 
     def _was(self, owner: SetKey, recorded: np.ndarray | None) -> bool:
         return recorded is None or same(recorded, self.before.get(owner, recorded))

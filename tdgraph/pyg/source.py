@@ -15,7 +15,7 @@ from tdgraph.internals import pyg
 from tdgraph.packed import memory
 from tdgraph.packed.field import Fields, as_field, check_declarations, declared
 from tdgraph.packed.indices import check_indices
-from tdgraph.packed.model import GRAPH, NODE, Packed, Role, SetKey
+from tdgraph.packed.model import GRAPH, NODE, Packed, Role
 from tdgraph.packed.roles import Draft
 from tdgraph.packed.select import positions, select, wrapped
 from tdgraph.pyg.assemble import assemble
@@ -86,12 +86,12 @@ def _snapshot_sample(sample: Any) -> Any:
     return snapshot(sample.to_dict() if is_record else sample)
 
 
-def read(source: Any, fields: Fields | None = None, regrouped: set[SetKey] | None = None) -> Packed:
+def read(source: Any, fields: Fields | None = None) -> Packed:
     """One graph, something that `is_packed`, or a list of graphs; with the indices checked."""
     if is_one_graph(source):
         packed = read_graphs([as_graph(source, 0)], fields)
     elif isinstance(source, BaseData):
-        packed = read_batch(source, fields, regrouped)
+        packed = read_batch(source, fields)
     elif isinstance(source, list):
         packed = read_graphs([as_graph(sample, number) for number, sample in enumerate(source)], fields)
     else:
@@ -133,4 +133,4 @@ def redeclare(packed: Packed, fields: Fields | None) -> Packed:
     nodes = {key: packed.lengths(key) for key in packed.segments if key[0] == "node"}
     result = assemble(packed.schema.data_class, packed.schema.stores, len(packed), drafts, nodes, fields)
     check_indices(result)
-    return result
+    return result.with_unseen(packed.schema.unseen)
