@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -66,6 +67,11 @@ def assert_on_device(condition: Tensor, message: str) -> None:
 def ordinary_tensors() -> AbstractContextManager[object]:
     """Leaves inference mode, for tensors that are cached and may later meet autograd."""
     return torch.inference_mode(False) if torch.is_inference_mode_enabled() else nullcontext()
+
+
+def native_library() -> ctypes.CDLL:
+    """torch's extension module, through which the functions of the libraries that it links are found."""
+    return ctypes.CDLL(torch._C.__file__)
 
 
 def parse_to(*args: Any, **kwargs: Any) -> tuple[torch.device | None, torch.dtype | None, bool]:

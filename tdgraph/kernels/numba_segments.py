@@ -14,18 +14,16 @@ from typing import Any
 
 import numpy as np
 import torch
-from numba import prange
 from torch import Tensor
 
 from tdgraph.kernels.memory import empty
+from tdgraph.kernels.numba_threads import run_threaded
 from tdgraph.kernels.numba_tools import (
     cast,
     exp,
     inline,
     kernel,
-    parallel_kernel,
     pointer,
-    run_threaded,
     size_of,
 )
 from tdgraph.kernels.stats import (
@@ -76,19 +74,6 @@ def _cut(ptr: Any, rows: int, limit: int) -> Any:
         start = stop
         s += stop == ptr[s + 1]
     return pieces
-
-
-@inline
-def _share(pieces: Any, thread: int, threads: int) -> int:
-    """The first piece of `thread`."""
-    if thread == threads:
-        return len(pieces)
-    rows = pieces[-1, STOP] - pieces[0, START]
-    target, low, high = pieces[0, START] + rows * thread // threads, 0, len(pieces)
-    while low < high:
-        middle = (low + high) // 2
-        low, high = (middle + 1, high) if pieces[middle, START] < target else (low, middle)
-    return low
 
 
 @inline
@@ -182,13 +167,6 @@ def _reduce(pieces: Any, values: int, weights: int, outs: Any, width: int, zero:
         if outs[DOT]:
             weight = pointer(weights + pieces[p, START] * pitch, zero)
             fold(DOT, pointer(outs[DOT] + at, zero), x, rows, width, weight, x, zero)
-
-
-@parallel_kernel
-def _reduce_threaded(threads: int, pieces: Any, values: int, weights: int, outs: Any, width: int, zero: Any) -> None:
-    for t in prange(threads):
-        low, high = _share(pieces, np.int64(t), threads), _share(pieces, np.int64(t) + 1, threads)
-        _reduce(pieces, values, weights, outs, width, zero, low, high)
 
 
 @kernel
@@ -295,13 +273,6 @@ def _spread(pieces: Any, tensors: Any, stats: Any, grads: Any, width: int, zero:
     scratch[0] = 0  # numba frees an array after its last use, and `g` points into this one
 
 
-@parallel_kernel
-def _spread_threaded(threads: int, pieces: Any, tensors: Any, stats: Any, grads: Any, width: int, zero: Any) -> None:
-    for t in prange(threads):
-        low, high = _share(pieces, np.int64(t), threads), _share(pieces, np.int64(t) + 1, threads)
-        _spread(pieces, tensors, stats, grads, width, zero, low, high)
-
-
 def _pieces(ptr: Tensor, rows: int, width: int) -> Any:
     limit = max(PIECE_ROWS, PIECE_ELEMENTS // max(width, NARROW))
     pieces = _cut(ptr.numpy(), rows, limit)
@@ -326,9 +297,9 @@ def _widened(tensor: Tensor | None, dtype: torch.dtype) -> tuple[Tensor | None, 
     return tensor, tensor.data_ptr()
 
 
-def _run(serial: Any, threaded: Any, elements: int, pieces: Any, *args: Any) -> None:
-    if elements < THREADED_ELEMENTS or not run_threaded(threaded, pieces, *args):
-        serial(pieces, *args, 0, len(pieces))
+def _run(function: Any, elements: int, pieces: Any, *args: Any) -> None:
+    if elements < THREADED_ELEMENTS or not run_threaded(function, pieces[:, START], pieces[-1, STOP], pieces, *args):
+        function(pieces, *args, 0, len(pieces))
 
 
 def reduce(x: Tensor, ptr: Tensor, want: Sequence[int], weight: Tensor | None = None) -> Stats:
@@ -339,7 +310,7 @@ def reduce(x: Tensor, ptr: Tensor, want: Sequence[int], weight: Tensor | None = 
         if len(pieces) > segments:
             parts = {stat: x.new_empty((len(pieces), width), dtype=dtype) for stat in want}
         values, weights = _widened(x, dtype), _widened(weight, dtype)
-        _run(_reduce, _reduce_threaded, rows * width, pieces, values[1], weights[1], _addresses(parts), width, zero)
+        _run(_reduce, rows * width, pieces, values[1], weights[1], _addresses(parts), width, zero)
         if parts is not outs:
             _merge(pieces, _addresses(parts), _addresses(outs), width, zero)
     return outs
@@ -362,5 +333,5 @@ def spread(
     if len(pieces) and width:
         values, weights = _widened(x, wide), _widened(weight, wide)
         args = (out.data_ptr(), values[1], weights[1]), _addresses(stats), _addresses(grads), width, ZERO[wide]
-        _run(_spread, _spread_threaded, rows * width, pieces, *args)
+        _run(_spread, rows * width, pieces, *args)
     return out if wide is dtype else out.to(dtype)

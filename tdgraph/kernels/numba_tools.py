@@ -1,26 +1,25 @@
-"""What the numba kernels share: compilation with a cache, raw memory access, and safe use of threads."""
+"""What the numba kernels share: compilation with a cache, and raw memory access."""
 
 from __future__ import annotations
 
-import os
-import threading
+import functools
+import hashlib
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import numba
 import numpy as np
-import torch
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, overload
 
-from tdgraph.kernels import FIRST_PID
+from tdgraph.internals.numba import cache_on_disk
 
 _OPTIONS = {"nogil": True, "error_model": "numpy", "fastmath": {"contract"}}
 _HELPER = {**_OPTIONS, "forceinline": True, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
 _BYTES = ir.IntType(8).as_pointer()
-_pool_lock = threading.Lock()
 
 # For helpers that take a constant which selects a branch: LLVM inlines them, then drops the other branches.
 inline: Callable[[Callable[..., Any]], Any] = numba.njit(**_HELPER)
@@ -41,40 +40,31 @@ def one_of(*functions: Callable[..., Any]) -> Any:
     return chosen
 
 
-def kernel(function: Callable[..., Any], parallel: bool = False) -> Any:
-    """Compile `function` at its first call, and keep the code on disk if any cache folder is writable."""
-    try:
-        return numba.njit(cache=True, parallel=parallel, no_cfunc_wrapper=True, **_OPTIONS)(function)
-    except RuntimeError:
-        return numba.njit(parallel=parallel, **_OPTIONS)(function)
+@functools.cache
+def _digest() -> str:
+    """Of the source of all kernels, any of which may hold a helper or a constant of another."""
+    sources = sorted(Path(__file__).parent.rglob("*.py"))
+    return hashlib.sha256(b"".join(map(Path.read_bytes, sources))).hexdigest()
 
 
-def parallel_kernel(function: Callable[..., Any]) -> Any:
-    """A kernel with a `prange`. Call it through `run_threaded` only."""
-    return kernel(function, parallel=True)
+def kernel(function: Callable[..., Any]) -> Any:
+    """Compile `function` at its first call from Python, and keep the code on disk where that is possible."""
+    compiled = numba.njit(no_cfunc_wrapper=True, **_OPTIONS)(function)
+    cache_on_disk(compiled, _digest())
 
-
-def run_threaded(function: Any, *args: Any) -> bool:
-    """Call `function(threads, *args)` on torch's number of threads. False if the caller must run serially.
-
-    numba's thread pools do not survive a fork, and one of them aborts when two Python threads enter it.
-    """
-    wanted = torch.get_num_threads()
-    threads = min(wanted, numba.config.NUMBA_NUM_THREADS)
-    if threads == 1 or os.getpid() != FIRST_PID or not _pool_lock.acquire(blocking=False):
-        return False
-    try:
-        before = numba.get_num_threads()
-        numba.set_num_threads(threads)
+    @functools.wraps(function)
+    def call(*args: Any) -> Any:
         try:
-            function(threads, *args)
-        finally:
-            numba.set_num_threads(before)
-    finally:
-        _pool_lock.release()
-        if torch.get_num_threads() != wanted:  # starting numba's pool resets OpenMP's count
-            torch.set_num_threads(wanted)
-    return True
+            return compiled(*args)
+        except SystemError as error:
+            # Returning an array runs Python code, and so the handler of a signal that came meanwhile, as Ctrl-C does.
+            cause: BaseException = error
+            while isinstance(cause, SystemError) and cause.__cause__ is not None:
+                cause = cause.__cause__
+            raise cause from None
+
+    call.compiled = compiled  # type: ignore[attr-defined]
+    return call
 
 
 @intrinsic

@@ -13,21 +13,19 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from numba import prange
 from torch import Tensor
 
 from tdgraph.kernels.memory import empty
 from tdgraph.kernels.numba_lanes import RUN, fence, fill_run, stream_line, sum_run
 from tdgraph.kernels.numba_segments import NARROW, PIECE_ROWS, THREADED_ELEMENTS, ZERO, finite, fold
+from tdgraph.kernels.numba_threads import run_threaded
 from tdgraph.kernels.numba_tools import (
     cast,
     exp,
     inline,
     kernel,
     one_of,
-    parallel_kernel,
     pointer,
-    run_threaded,
     size_of,
 )
 from tdgraph.kernels.stats import DOT, MAX, MAX_TIES, MIN, SUM, check_offsets
@@ -224,14 +222,6 @@ def _run(job: Any, sizes: Any, tensors: Any, zero: Any, low: int, high: int) -> 
     return True
 
 
-@parallel_kernel
-def _run_threaded(threads: int, cuts: Any, job: Any, sizes: Any, tensors: Any, zero: Any) -> None:
-    for t in prange(threads):
-        low, high = cuts[(len(cuts) - 1) * np.int64(t) // threads], cuts[(len(cuts) - 1) * (np.int64(t) + 1) // threads]
-        if low < high:
-            _run(job, sizes, tensors, zero, low, high)
-
-
 @kernel
 def _longest(offsets: int, count: int, rows: int) -> int:
     """The rows of the longest segment; all of them if the offsets are bad."""
@@ -266,8 +256,7 @@ def run(
     )
     if rows * width >= THREADED_ELEMENTS and torch.get_num_threads() > 1 and suits(ptr, rows, width):
         offsets = ptr.numpy()
-        cuts = np.append(offsets.searchsorted(np.linspace(offsets[0], offsets[-1], 256, False, dtype=np.int64)), count)
-        if run_threaded(_run_threaded, cuts, job, (count, rows, width), tensors, ZERO[dtype]):
+        if run_threaded(_run, offsets[:-1], offsets[-1], job, (count, rows, width), tensors, ZERO[dtype]):
             return out
     if not _run(job, (count, rows, width), tensors, ZERO[dtype], 0, count):
         check_offsets(ptr, rows)

@@ -1,19 +1,26 @@
 """The CPU kernels among threads and processes, and where they are installed."""
 
+import errno
 import multiprocessing
 import os
 import shutil
+import signal
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import numba
+import numpy as np
 import pytest
 import torch
 
 import tdgraph
 from tdgraph import ops
 from tdgraph.disk.files import map_bytes
+from tdgraph.kernels import numba_tools
+from tdgraph.kernels.numba_threads import run_threaded
+from tdgraph.kernels.numba_tools import kernel
 
 
 def pooled(seed=0):
@@ -70,6 +77,102 @@ def test_before_and_after_a_fork(two_threads):
     with multiprocessing.get_context("fork").Pool(1) as pool:
         assert pool.apply_async(total).get(60) == before
     assert total() == before
+
+
+GUEST = """
+import multiprocessing, numba, numpy, torch
+from tdgraph import ops
+
+@numba.njit(parallel=True)
+def total(values):
+    return values.sum()
+
+def child():
+    assert total(numpy.ones(100_000)) == 100_000 == torch.ones(100_000).exp().log().sum().round()
+
+torch.set_num_threads(2)
+x = torch.from_numpy(numpy.ones((9000, 32), "float32"))
+for _ in range(2):
+    assert ops.segment_reduce(x, torch.arange(0, 9001, 30))[-1, 0] == 30
+    process = multiprocessing.get_context("fork").Process(target=child, daemon=True)
+    process.start()
+    process.join(60)
+    print(process.exitcode)
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="forks")
+def test_a_forked_child_runs_parallel_code_of_its_own():
+    done = subprocess.run([sys.executable, "-c", GUEST], capture_output=True, text=True)
+    assert done.stdout == "0\n0\n", done.stderr
+
+
+@kernel
+def note_thread(seen, low, high):
+    for at in range(low, high):
+        seen[at] += 1 + low
+    if seen[0] < 0:
+        raise ValueError
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs OpenMP")
+def test_threads_take_runs_of_equal_rows(two_threads):
+    seen = np.zeros(5, np.int64)
+    assert run_threaded(note_thread, np.array([0, 1, 2, 3, 50]), 100, seen) and seen.tolist() == [1, 1, 1, 1, 5]
+    with pytest.raises(RuntimeError, match="note_thread failed"):
+        run_threaded(note_thread, np.arange(2), 2, np.full(2, -9))
+
+
+@pytest.mark.parametrize("error", [KeyboardInterrupt, SystemExit])
+@pytest.mark.skipif(sys.platform != "linux", reason="needs a timer signal")
+def test_a_signal_within_a_kernel_raises_what_its_handler_does(error):
+    def handler(*_):
+        raise error
+
+    graphs, index = tdgraph.GraphBatch.from_packed([0, 1, 2]), torch.zeros(300_000, dtype=torch.int64)
+    graphs[index].batch.sum()
+    before = signal.signal(signal.SIGALRM, handler)
+    try:
+        for delay in range(1, 30):
+            with pytest.raises(error):
+                signal.setitimer(signal.ITIMER_REAL, delay / 3000)
+                for _ in range(2000):
+                    graphs[index].batch.sum()
+    finally:
+        signal.signal(signal.SIGALRM, before)
+
+
+def test_the_cache_of_a_kernel(tmp_path, monkeypatch):
+    """It goes stale with any source of the kernels, and a full disk or a damaged file only costs a compilation."""
+
+    def run(step, digest):
+        monkeypatch.setattr(numba_tools, "_digest", lambda: digest)
+        helper = numba_tools.inline(lambda value: value + step)
+        function = kernel(lambda value: helper(value))
+        return function(1), sum(function.compiled.stats.cache_hits.values())
+
+    def full(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(numba.config, "CACHE_DIR", str(tmp_path))
+    assert [run(1, "old"), run(1, "old"), run(2, "new")] == [(2, 0), (2, 1), (3, 0)]
+    with monkeypatch.context() as disk:
+        disk.setattr(numba.core.caching.IndexDataCacheFile, "_save_data", full)
+        assert run(3, "newer") == (4, 0)
+    assert [run(3, "newer"), run(3, "newer")] == [(4, 0), (4, 1)]
+    for path in tmp_path.rglob("*.nb?"):
+        path.write_bytes(b"")
+    assert [run(3, "newer"), run(3, "newer")] == [(4, 0), (4, 1)]
+
+
+def test_the_digest_covers_every_helper(tmp_path, monkeypatch):
+    shutil.copytree(Path(numba_tools.__file__).parent, tmp_path / "kernels", ignore=shutil.ignore_patterns("*.nb?"))
+    monkeypatch.setattr(numba_tools, "__file__", str(tmp_path / "kernels" / "numba_tools.py"))
+    digests = [numba_tools._digest.__wrapped__()]
+    for path in tmp_path.rglob("*.py"):
+        path.write_text(path.read_text() + "#")
+        digests.append(numba_tools._digest.__wrapped__())
+    assert len(set(digests)) == len(digests) > 5
 
 
 def test_more_than_2_to_the_31_elements(tmp_path):
