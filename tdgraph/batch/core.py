@@ -115,6 +115,11 @@ class Core(Hooks):
         return entries(self._entries(name))[name]
 
     def _root(self) -> Any:
+        if torch.compiler.is_exporting():
+            raise TypeError(
+                "torch.export takes tensors, not a GraphBatch. Pass its fields, such as (batch.x, batch.edge_index, "
+                "batch.ptr), and pool with tdgraph.ops.segment_reduce(x, ptr)."
+            )
         # tensordict may be in the middle of its own work, with leaves that disagree, so they are not read here.
         if self._face is not None and len(self._face.filled) == len(ENTRIES):
             return self._face.root

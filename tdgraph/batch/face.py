@@ -176,7 +176,7 @@ def with_leaves(
         raise ValueError(f"The fields of a batch must be on one device, but {places}")
     for device in devices.keys() - {packed.device}:
         result = memory.to(result, device, None)
-    check_indices(result, [key for key in columns if roles[key].bounds in ("error", "markers") and columns[key].is_cpu])
+    check_indices(result, [key for key in columns if roles[key].is_bounded and columns[key].is_cpu])
     return tidy(result, packed) if result.schema.roles.keys() != old.keys() else result
 
 

@@ -54,6 +54,7 @@ def refuse_the_rest(cls: type, own: Collection[str]) -> frozenset[str]:
             setattr(cls, name, staticmethod(functools.partial(on_class, name)))
         else:
             setattr(cls, name, _as_field(name))
+    cls.load_state_dict = None  # type: ignore[attr-defined]  # else torchdata takes a data set for one with a state
     for name in OPERATORS:
         setattr(cls, f"__{name}__", operator)
     return names

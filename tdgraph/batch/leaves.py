@@ -89,7 +89,7 @@ def from_leaf(key: Key, leaf: Any, role: Role, rows: Segments, single: bool) -> 
         return objects(values)
     if not isinstance(leaf, Tensor):
         raise TypeError(f"{field_name(key)} must be a tensor, not a {type(leaf).__name__}")
-    if role.bounds in ("error", "markers") and (leaf.is_floating_point() or leaf.dtype is torch.bool):
+    if role.is_bounded and (leaf.is_floating_point() or leaf.dtype is torch.bool):
         raise TypeError(
             f"{field_name(key)} is an index, but was cast to {leaf.dtype}. A TensorDict casts every entry; "
             f"GraphBatch.to(dtype) casts the floating fields only."

@@ -16,9 +16,11 @@ from tdgraph.batch.face import LEVELS, with_leaves
 from tdgraph.batch.fields import FieldAccess
 from tdgraph.batch.leaves import path_of, to_leaf
 from tdgraph.batch.sources import read_any
+from tdgraph.internals.frameworks import lightning_asks_batch_size
 from tdgraph.internals.torch import parse_to
 from tdgraph.packed import memory
 from tdgraph.packed.field import declarations
+from tdgraph.packed.indices import check_indices
 from tdgraph.packed.join import cat
 from tdgraph.packed.model import Packed, field_name
 from tdgraph.packed.roles import same
@@ -72,6 +74,9 @@ class TensorLike(FieldAccess):
         return self._single or len(self) > 0
 
     def __iter__(self: Self) -> Iterator[Self]:
+        if lightning_asks_batch_size():
+            count = int(self.graph_mask.sum()) if "graph_mask" in self else self.num_graphs
+            return iter([torch.empty(count, 0, device="meta")])  # type: ignore[list-item]
         packed = self._graphs("iterating")
         return (self._of(narrow(packed, at, at + 1), True) for at in range(len(packed)))
 
@@ -188,7 +193,11 @@ class TensorLike(FieldAccess):
         if dtype is not None and not dtype.is_floating_point:
             raise TypeError(f"A batch casts its floating fields, and to a floating type only, not to {dtype}")
         device = device and torch.empty(0, device=device).device  # "cuda" has an index
-        moved = self._like(memory.to(self._current(), device, dtype, non_blocking))
+        packed = self._current()
+        if device is not None and packed.device.type == "cpu" != device.type and not torch.compiler.is_compiling():
+            # Those of a loaded data set are unchecked so far, and on the device a check would wait.
+            check_indices(packed, [key for key, role in packed.schema.roles.items() if role.is_bounded])
+        moved = self._like(memory.to(packed, device, dtype, non_blocking))
         return moved.clone() if copied else moved
 
     def cpu(self: Self) -> Self:

@@ -46,7 +46,7 @@ def encode(value: Any) -> Any:
     if kind is Tensor and not (value.is_nested or value.is_quantized):
         value = value.detach().cpu()
         if value.layout is torch.strided:
-            raw = torch.empty(value.shape, dtype=value.dtype).copy_(value).view(-1).view(torch.uint8)
+            raw = value.new_empty(value.shape).copy_(value).view(-1).view(torch.uint8)
             return {"tensor": [str(value.dtype), value.shape, encode(raw.numpy().tobytes())]}
         if value.layout in _LAYOUTS.values():
             whole = value.to_sparse_coo().coalesce()
@@ -60,7 +60,7 @@ def _array(dtype: str, shape: list[int], raw: bytes) -> np.ndarray:
 
 def _tensor(dtype: str, shape: list[int], raw: bytes) -> Tensor:
     if not raw:
-        return torch.empty(0, dtype=DTYPES[dtype]).view(shape)
+        return torch.empty(0, dtype=DTYPES[dtype], device="cpu").view(shape)
     return torch.frombuffer(bytearray(raw), dtype=DTYPES[dtype]).view(shape)
 
 

@@ -18,7 +18,10 @@ class KeepsOverrides(type(TensorClass)):  # type: ignore[misc]
         mcs, name: str, bases: tuple[type, ...], namespace: dict[str, Any], entries: tuple[str, ...] = ()
     ) -> Any:
         if not entries:
-            raise TypeError(f"{bases[0].__name__} cannot be subclassed: its operations would not keep the subclass")
+            raise TypeError(
+                "GraphBatch cannot be subclassed: its operations would not keep the subclass. PyG's "
+                "Batch.from_data_list tries to, so give it graphs.to_data_list(), or use graphs.to_pyg()."
+            )
         kept = ("__module__", "__qualname__", "__doc__", "__classcell__")
         plain = {key: namespace[key] for key in kept if key in namespace}
         cls = super().__new__(mcs, name, bases, {**plain, "__annotations__": dict.fromkeys(entries, Any)})

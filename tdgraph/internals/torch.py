@@ -79,9 +79,18 @@ def parse_to(*args: Any, **kwargs: Any) -> tuple[torch.device | None, torch.dtyp
     return torch._C._nn._parse_to(*args, **kwargs)[:3]
 
 
+def workers_of(loader: Any) -> Any:
+    """The iterator that holds a loader's persistent workers, or None. Lightning stops them through it."""
+    return loader._iterator
+
+
+def set_workers_of(loader: Any, iterator: Any) -> None:
+    loader._iterator = iterator
+
+
 def shared_bytes(size: int) -> Tensor:
     """A uint8 tensor in shared memory. `share_memory_()` would allocate it twice, and copy it."""
-    return torch.empty(0, dtype=torch.uint8).set_(torch.UntypedStorage._new_shared(max(size, 1)))
+    return torch.empty(0, dtype=torch.uint8, device="cpu").set_(torch.UntypedStorage._new_shared(max(size, 1)))
 
 
 def assume(condition: Any) -> None:

@@ -22,7 +22,7 @@ from tdgraph.internals.torch import is_raw
 from tdgraph.kernels import memory
 
 ADDRESS, LANE_STRIDE, ROW_STRIDE, ITEM_STRIDE, ROWS = range(5)  # a tensor of one part; strides in bytes
-SET, LANES, ITEMS, ITEM_SIZE, MARKERS, TARGETS = range(6)  # a column; its targets, one a lane, come last
+SET, LANES, ITEMS, ITEM_SIZE, MARKERS, SHIFTED, TARGETS = range(7)  # a column; its targets, one a lane, come last
 
 
 class Column(NamedTuple):
@@ -33,6 +33,7 @@ class Column(NamedTuple):
     set: int
     targets: tuple[int, ...] = ()  # the sets that its values count in: one for all, or one a lane
     markers: bool = False  # negative values stay as they are
+    shifted: bool = True  # else its values are only checked, which the CPU alone does
 
 
 def _one_stride(shape: Sequence[int], strides: Sequence[int]) -> int | None:
@@ -102,12 +103,12 @@ class Plan:
         self._tensors = np.zeros((len(offsets), len(columns), 5), np.int64)
         self._columns = np.zeros((len(columns), TARGETS + max([1] + [len(c.targets) for c in columns])), np.int64)
         self._shapes = []
-        for f, (tensors, dim, ragged, targets, markers) in enumerate(columns):
+        for f, (tensors, dim, ragged, targets, markers, shifted) in enumerate(columns):
             before, after = tuple(tensors[0].shape[:dim]), tuple(tensors[0].shape[dim + 1 :])
             self._shapes.append((before, ragged, after))
             self._tensors[:, f] = np.array([_describe(tensor, dim) for tensor in tensors])
             self._columns[f] = targets[-1] if targets else -1
-            head = ragged, math.prod(before), math.prod(after), tensors[0].element_size(), markers, *targets
+            head = ragged, math.prod(before), math.prod(after), tensors[0].element_size(), markers, shifted, *targets
             self._columns[f, : len(head)] = head
 
     def locate(self, index: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

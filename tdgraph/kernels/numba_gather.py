@@ -18,6 +18,7 @@ from tdgraph.kernels.gather import (
     ROW_STRIDE,
     ROWS,
     SET,
+    SHIFTED,
     TARGETS,
 )
 from tdgraph.kernels.numba_tools import copy_bytes, inline, kernel, pointer, prefetch
@@ -125,8 +126,7 @@ def _copy(tensors: Any, columns: Any, outs: Any, where: Any, ptrs: Any) -> int:
                     if target < 0:
                         _copy_run(out, source, length, stride, item)
                     else:
-                        shift = ptrs[target, i]
-                        limit = ptrs[target, i + 1] - shift
+                        shift, limit = ptrs[target, i] * columns[f, SHIFTED], ptrs[target, i + 1] - ptrs[target, i]
                         if size == 8:
                             into, values = pointer(out, wide), pointer(source, wide)
                             stray = _shift_run(into, values, length, stride >> 3, shift, limit, markers)

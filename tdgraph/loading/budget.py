@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 import warnings
+import zlib
 from collections.abc import Iterator
 from typing import Any
 
@@ -14,7 +15,8 @@ from torch.utils.data import IterableDataset, Sampler
 
 from tdgraph import kernels
 from tdgraph.loading.collater import leaves
-from tdgraph.loading.sources import NotPacked, Resolver
+from tdgraph.loading.parcel import Parcel
+from tdgraph.loading.sources import NotPacked, Resolver, Stamp, stamp_of
 from tdgraph.pyg.read_graphs import as_graph
 
 WINDOW = 48  # how far ahead a shuffled batch looks for graphs that fill its gap
@@ -26,7 +28,7 @@ class BudgetSampler(Sampler[list[int]]):
     """A `batch_sampler` that fills each batch up to limits on its nodes, edges and graphs.
 
     Each graph comes once an epoch. Every epoch and every rank has `len(sampler)` batches. The sizes of the
-    graphs are read here, once, so a transform that varies them may overrun the limits.
+    graphs are read here, and again when the data set changes. A transform that varies them may overrun the limits.
 
     Args:
         max_nodes: in a heterogeneous batch, of all types together. Likewise `max_edges`.
@@ -34,6 +36,15 @@ class BudgetSampler(Sampler[list[int]]):
         num_replicas: the number of ranks; that of torch.distributed by default. Likewise `rank`.
         skip_too_big: leave out graphs that alone exceed a limit, with one warning, instead of raising.
     """
+
+    _dataset: Any = None
+    _stamp: Stamp | None = None  # of the data set, when its sizes were read
+    _settings: Any = None
+    _checksum: int | None = None
+    _survey: tuple[int, int] | None
+    _first: Any  # the survey's packing for epoch 0
+    _latest: tuple[Any, np.ndarray, np.ndarray] | None
+    _overrun = False
 
     def __init__(
         self,
@@ -47,23 +58,41 @@ class BudgetSampler(Sampler[list[int]]):
         rank: int | None = None,
         skip_too_big: bool = False,
     ) -> None:
-        limits = {"max_nodes": max_nodes, "max_edges": max_edges, "max_graphs": max_graphs}
-        if all(limit is None for limit in limits.values()):
-            raise ValueError("Give at least one of max_nodes, max_edges and max_graphs")
-        for name, limit in limits.items():
-            if limit is not None and not (hasattr(limit, "__index__") and limit >= 1):
-                raise ValueError(f"{name} must be a whole number of at least 1, not {limit!r}")
         self.max_nodes, self.max_edges, self.max_graphs = max_nodes, max_edges, max_graphs
         self.shuffle, self.seed, self.epoch = bool(shuffle), operator.index(seed), 0
         self._replicas, self._rank = num_replicas, rank
         if num_replicas is not None and (num_replicas < 1 or not 0 <= (rank or 0) < num_replicas):
             raise ValueError(f"rank={rank} does not lie among num_replicas={num_replicas}")
-        self._limits = tuple(UNLIMITED if limit is None else min(int(limit), UNLIMITED) for limit in limits.values())
-        self._sizes, self._kept = self._drop_too_big(_read_sizes(dataset), skip_too_big)
+        if isinstance(dataset, IterableDataset):
+            raise TypeError("A BudgetSampler needs a data set that can be indexed, not an IterableDataset")
+        self._dataset, self._resolver, self._skip = dataset, Resolver(), skip_too_big
         self._told = self._used = False  # set_epoch was called; a loader has run this epoch
-        self._survey: tuple[int, int] | None = None
-        self._first: Any = None  # the survey's packing for epoch 0
-        self._latest: tuple[Any, np.ndarray, np.ndarray] | None = None
+        self._refresh()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "_stamp": None}
+
+    def _refresh(self) -> None:
+        """Forget what was planned, if the sizes of the graphs or the settings have changed since."""
+        if self._dataset is None:  # it was pickled by version 0.1.0
+            return
+        limits = {"max_nodes": self.max_nodes, "max_edges": self.max_edges, "max_graphs": self.max_graphs}
+        if all(limit is None for limit in limits.values()):
+            raise ValueError("Give at least one of max_nodes, max_edges and max_graphs")
+        for name, limit in limits.items():
+            if limit is not None and not (hasattr(limit, "__index__") and limit >= 1):
+                raise ValueError(f"{name} must be a whole number of at least 1, not {limit!r}")
+        stamp, settings = stamp_of(self._dataset, self._resolver), (limits, self.shuffle, self.seed)
+        if stamp == self._stamp and settings == self._settings:
+            return
+        sizes = _read_sizes(self._dataset, self._resolver)
+        checksum = zlib.crc32(sizes.reshape(-1).data)
+        if (checksum, settings) != (self._checksum, self._settings):
+            self._settings = None
+            self._limits = tuple(UNLIMITED if each is None else min(int(each), UNLIMITED) for each in limits.values())
+            self._sizes, self._kept = self._drop_too_big(sizes, self._skip)
+            self._survey = self._first = self._latest = None
+        self._stamp, self._settings, self._checksum = stamp, settings, checksum
 
     def _drop_too_big(self, sizes: np.ndarray, skip: bool) -> tuple[np.ndarray, np.ndarray | None]:
         over = (sizes[:, 0] > self._limits[0]) | (sizes[:, 1] > self._limits[1])
@@ -79,7 +108,7 @@ class BudgetSampler(Sampler[list[int]]):
             fault = f"graph {graph} has {sizes[graph, at]} {what}, more than max_{what}={self._limits[at]}"
             if not skip:
                 raise ValueError(f"{fault}. Raise the limit, or pass skip_too_big=True.")
-            warnings.warn(f"Skipping {over.sum()} of {len(sizes)} graphs as too big. The first: {fault}.", stacklevel=3)
+            warnings.warn(f"Skipping {over.sum()} of {len(sizes)} graphs as too big. The first: {fault}.", stacklevel=4)
             kept = np.flatnonzero(~over)
             sizes = sizes[kept]
         small = not len(sizes) or sizes.max() <= np.iinfo(np.int32).max  # half the memory to shuffle
@@ -125,6 +154,7 @@ class BudgetSampler(Sampler[list[int]]):
 
     def _steps(self) -> int:
         """The number of batches of all ranks. Schedulers and trainers read it once, so no epoch may differ."""
+        self._refresh()
         count, replicas = len(self._sizes), self.num_replicas
         if self._survey is None:
             trials = min(max(500_000 // max(count, 1), 1), 12) if self.shuffle else 1
@@ -145,7 +175,7 @@ class BudgetSampler(Sampler[list[int]]):
 
     def _plan(self) -> tuple[np.ndarray, np.ndarray]:
         steps, epoch = self._steps(), self.epoch * self.shuffle
-        if self._latest is not None and self._latest[0] == (epoch, steps):
+        if self._latest is not None and self._latest[0] == (epoch, steps, self.num_replicas):
             return self._latest[1:]
         first, self._first = self._first if epoch == 0 else None, None
         for each in (*((epoch, attempt) for attempt in range(TRIES)), (0, 0)):
@@ -157,15 +187,42 @@ class BudgetSampler(Sampler[list[int]]):
             totals = (int(sizes[:, 0].sum()), int(sizes[:, 1].sum()), len(sizes))
             weights = np.eye(3)[np.argmax([total / limit for total, limit in zip(totals, self._limits)])]
             cuts = kernels.load("numba", "packing").even_out(sizes, self._limits, steps, weights)
-        self._latest = (epoch, steps), order if self._kept is None else self._kept[order], cuts
+        self._latest = (epoch, steps, self.num_replicas), order if self._kept is None else self._kept[order], cuts
         return self._latest[1:]
 
     def __len__(self) -> int:
         return self._steps() // self.num_replicas
 
     def __iter__(self) -> Iterator[list[int]]:
-        (order, cuts), rank, replicas = self._plan(), self.rank, self.num_replicas
-        return (order[cuts[at] : cuts[at + 1]].tolist() for at in range(rank, len(cuts) - 1, replicas))
+        return self._batches(self.rank, self.num_replicas)
+
+    def _batches(self, first: int, step: int) -> Iterator[list[int]]:
+        order, cuts = self._plan()
+        return (order[cuts[at] : cuts[at + 1]].tolist() for at in range(first, len(cuts) - 1, step))
+
+
+def batches_of_all_ranks(sampler: BudgetSampler) -> Iterator[list[int]]:
+    """Those of rank 0, rank 1 and so on, in turn."""
+    return sampler._batches(0, 1)
+
+
+def sizes_checksum(sampler: BudgetSampler) -> int | None:
+    sampler._refresh()
+    return sampler._checksum
+
+
+def check_batch(sampler: BudgetSampler, fetched: Any) -> None:
+    """Warn once of a batch over the limits. An edit within a graph of a list, or a transform, leaves no other sign."""
+    sets = [each for parcel in leaves(fetched) if isinstance(parcel, Parcel) for each in parcel.totals.items()]
+    for level, limit in zip(("node", "edge"), sampler._limits):
+        total = sum(rows for key, rows in sets if key[0] == level)
+        if total > limit and not sampler._overrun:
+            sampler._overrun = True
+            warnings.warn(
+                f"A batch has {total} {level}s, more than max_{level}s={limit}: its graphs have grown since the "
+                f"BudgetSampler read their sizes. Make a new one, or leave room for what a transform adds.",
+                stacklevel=3,
+            )
 
 
 def advance(sampler: BudgetSampler) -> None:
@@ -181,12 +238,10 @@ def count_use(sampler: BudgetSampler, delivered: int) -> None:
         sampler._used = delivered > 1 or sampler.num_replicas == 1 or len(sampler) == 1
 
 
-def _read_sizes(dataset: Any) -> np.ndarray:
+def _read_sizes(dataset: Any, resolver: Resolver) -> np.ndarray:
     """[graphs, 2]: the nodes and the edges of each."""
-    if isinstance(dataset, IterableDataset):
-        raise TypeError("A BudgetSampler needs a data set that can be indexed, not an IterableDataset")
     try:
-        parts, numbers = Resolver()(dataset)
+        parts, numbers, _ = resolver(dataset)
     except NotPacked:
         return np.array([_sample_size(dataset[at], at) for at in range(len(dataset))], np.int64).reshape(-1, 2)
     sizes, start = np.zeros((sum(map(len, parts)), 2), np.int64), 0

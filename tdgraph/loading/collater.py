@@ -16,6 +16,7 @@ from tdgraph.batch import GraphBatch
 from tdgraph.batch.sources import read_any
 from tdgraph.internals import pyg
 from tdgraph.loading.parcel import Parcel
+from tdgraph.ops.segments import send
 from tdgraph.packed.field import Fields
 from tdgraph.packed.indices import check_indices, shift_all
 from tdgraph.packed.model import Flat, Key, Packed, Store
@@ -129,7 +130,9 @@ class Collater:
 
     def _open(self, value: Any, device: torch.device | None) -> Any:
         if not isinstance(value, Parcel):
-            return value.to(device) if device is not None and hasattr(value, "to") else value
+            if device is None or not hasattr(value, "to"):
+                return value
+            return send(value, device) if isinstance(value, torch.Tensor) else value.to(device)
         packed = value.open(device)
         if self._followed is not None:
             self._followed.update(key[1] for key in packed.schema.roles)
@@ -138,4 +141,5 @@ class Collater:
         writer = self._writer
         if writer is None or writer.schema is not packed.schema or writer.numbered != value.numbered:
             writer = self._writer = BatchWriter(packed.schema, self.follow, (), value.numbered)
-        return writer(Flat(packed))
+        batch = writer(Flat(packed))
+        return batch.pin_memory() if value.is_pinned and self.follow else batch

@@ -10,31 +10,25 @@ import numpy as np
 from torch.utils.data import get_worker_info
 
 from tdgraph.internals.torch import set_worker_dataset
-from tdgraph.loading.collater import Collater, map_leaves
+from tdgraph.loading.collater import Collater
 from tdgraph.loading.parcel import Parcel
-from tdgraph.loading.sources import NotPacked, Resolver, Source
+from tdgraph.loading.sources import NotPacked, Resolver, Source, fetch_samples, stamp_of
+from tdgraph.loading.transport import for_transport
 from tdgraph.packed.select import Selector, positions, wrapped
 
 Ticket = tuple[int, Iterable[Any]]  # a batch's place in the epoch, and its items
 
 
 class Run:
-    """Items that are known to lie within the data set, as an int64 array."""
+    """Items as an int64 array. If `checked`, they are known to lie within the data set."""
 
-    __slots__ = ("numbers",)
+    __slots__ = ("checked", "numbers")
 
-    def __init__(self, numbers: np.ndarray) -> None:
-        self.numbers = numbers
+    def __init__(self, numbers: np.ndarray, checked: bool = True) -> None:
+        self.numbers, self.checked = numbers, checked
 
     def __iter__(self) -> Iterator[int]:
         return iter(self.numbers.tolist())
-
-
-def for_transport(fetched: Any) -> Any:
-    """In a worker, put each parcel in one block of shared memory. torch would take one for each tensor."""
-    if get_worker_info() is None:
-        return fetched
-    return map_leaves(lambda value: value.bundle(shared=True) if isinstance(value, Parcel) else value, fetched)
 
 
 class Gather:
@@ -49,7 +43,9 @@ class Gather:
             raise NotPacked("the joined data sets differ in the type, shape or device of a field")
 
     def __call__(self, items: Iterable[Any]) -> Parcel:
-        index = items.numbers if type(items) is Run else wrapped(positions(items), self.count)
+        index = items.numbers if type(items) is Run else positions(items)
+        if not (type(items) is Run and items.checked):
+            index = wrapped(index, self.count)
         chosen = index if self.numbers is None else self.numbers[index]
         return Parcel(self.selector(chosen, index, self.padding), self.numbered)
 
@@ -61,23 +57,31 @@ class Fetcher:
         self.dataset, self.collate, self.resolver = dataset, collate, resolver
         self.choose_path()
 
+    def is_current(self) -> bool:
+        """Whether the data set is as it was, so that the copies which persistent workers hold still serve."""
+        return self.stamp == stamp_of(self.dataset, self.resolver)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "stamp": None}
+
     def choose_path(self) -> None:
         self.gather = None
         if self.resolver is not None and isinstance(self.collate, Collater):
             with contextlib.suppress(NotPacked):
-                self.gather = Gather(self.resolver(self.dataset), self.collate)
+                source = self.resolver(self.dataset)
+                self.gather, self.stamp = Gather(source, self.collate), source.stamp
+                return
+        self.stamp = stamp_of(self.dataset, self.resolver)
+
+    def fetch(self, items: Iterable[Any]) -> Any:
+        if self.gather is not None:
+            return self.gather(items)
+        items = list(items) if type(items) is Run else items
+        samples = fetch_samples(self.dataset, items)
+        return self.collate.pack(samples, list(items)) if isinstance(self.collate, Collater) else self.collate(samples)
 
     def __getitems__(self, ticket: Ticket) -> tuple[int, Any]:
-        place, items = ticket
-        if self.gather is not None:
-            return place, for_transport(self.gather(items))
-        items = list(items) if type(items) is Run else items
-        several = getattr(self.dataset, "__getitems__", None)
-        # Not by `map`, which would take a transform's StopIteration for the end of the batch.
-        samples = several(items) if several else [self.dataset[item] for item in items]
-        if isinstance(self.collate, Collater):
-            return place, for_transport(self.collate.pack(samples, list(items)))
-        return place, self.collate(samples)
+        return ticket[0], for_transport(self.fetch(ticket[1]))
 
 
 def start_worker(worker_init_fn: Callable[[int], None] | None, worker: int) -> None:
@@ -98,7 +102,7 @@ class StreamPacker:
     def __call__(self, samples: Any) -> tuple[None, Any]:
         if isinstance(self.collate, Collater):
             return None, for_transport(self.collate.pack(samples))
-        return None, self.collate(samples)
+        return None, for_transport(self.collate(samples))
 
 
 def unchanged(fetched: Any) -> Any:

@@ -3,24 +3,27 @@
 from __future__ import annotations
 
 import functools
-import warnings
-from collections.abc import Callable, Collection, Iterator, Mapping, Sized
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any, Literal
 
 import torch
 from torch.utils.data import DataLoader as TorchLoader
 from torch.utils.data import IterableDataset
 
-from tdgraph.loading.budget import BudgetSampler, advance, count_use
+from tdgraph.internals.torch import set_workers_of, workers_of
+from tdgraph.loading import checkpoint
+from tdgraph.loading.accelerate import ShownToAccelerate
+from tdgraph.loading.budget import BudgetSampler, advance, check_batch, count_use
+from tdgraph.loading.checkpoint import Progress, side_generator
 from tdgraph.loading.collater import Collater, PygCollater
 from tdgraph.loading.fetch import Fetcher, Gather, StreamPacker, start_worker, unchanged
-from tdgraph.loading.prefetch import Prefetch, send
-from tdgraph.loading.progress import Tickets, epoch_keeper, generators, identity, side_generator
+from tdgraph.loading.finish import Finisher, needs_single_graphs
+from tdgraph.loading.progress import Tickets, Turn, draw_seed, epoch_keeper, length
 from tdgraph.loading.sources import NotPacked, Resolver
 from tdgraph.packed.field import Fields
 from tdgraph.packed.pad import Padding
 
-STATE_VERSION = 1
+_NOT_RUNNING = dict.fromkeys(("_inner", "_latest", "_interrupted", "_shown"))
 
 
 class DataLoader(TorchLoader):  # type: ignore[type-arg]
@@ -32,8 +35,14 @@ class DataLoader(TorchLoader):  # type: ignore[type-arg]
         device: where batches arrive. For a GPU, each is copied in one piece while the one before is in use.
         pad_to: the arguments of `GraphBatch.pad_to`, such as {"nodes": 512, "edges": 1024, "graphs": 33}.
         batch_transform: a function of each whole batch. It runs in the main process, after the move to `device`.
+            One of PyG's transforms that would take the batch for one graph runs on each graph instead.
         kwargs: those of `torch.utils.data.DataLoader`. A `collate_fn` is honoured.
     """
+
+    dataset, batch_sampler, collate_fn = ShownToAccelerate(), ShownToAccelerate(), ShownToAccelerate()  # type: ignore
+    _inner: Any  # torch's loader of the latest epoch
+    _latest: Progress | None  # of the pass that was used last
+    _interrupted: Progress | None  # of the one before it
 
     def __init__(
         self,
@@ -72,10 +81,11 @@ class DataLoader(TorchLoader):  # type: ignore[type-arg]
             raise ValueError("With a collate_fn, follow_batch, exclude_keys, output, fields and pad_to have no effect")
         super().__init__(dataset, batch_size, shuffle, collate_fn=collate_fn, **kwargs)
         self._resolver = Resolver(fields, exclude)
-        self._inner: Any = None  # torch's loader of the latest epoch
-        self._running = False  # the latest epoch has begun, and has not run out
-        self._delivered = 0
+        self.__dict__.update(_NOT_RUNNING)
         self._loaded: dict[str, Any] | None = None
+
+    def _packed_source(self) -> Resolver | None:
+        return self._resolver if self.collate_fn is self._collater else None
 
     def _gather(self) -> Gather:
         if self.collate_fn is not self._collater:
@@ -86,15 +96,17 @@ class DataLoader(TorchLoader):  # type: ignore[type-arg]
 
     def explain(self) -> str:
         """How the next epoch will make its batches, why, and what would be faster."""
+        note = " batch_transform runs on each graph, since PyG's would take a batch for one graph."
+        note *= needs_single_graphs(self.batch_transform)
         try:
             selector = self._gather().selector
         except NotPacked as reason:
             return (
                 f"collate: graphs are fetched one by one, because {reason}. For the compiled gather, load from "
-                f"GraphBatch.from_pyg(dataset), which applies a deterministic transform once, and give a random "
-                f"one as batch_transform=, which runs on whole batches."
+                f"GraphBatch.from_pyg(dataset), which applies a deterministic transform once, and write a random "
+                f"one as a function of a whole batch, for batch_transform=.{note}"
             )
-        return f"gather: {selector.describe()}"
+        return f"gather: {selector.describe()}{note}"
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in ("output", "fields", "pad_to") and "_collater" in self.__dict__:
@@ -103,115 +115,92 @@ class DataLoader(TorchLoader):  # type: ignore[type-arg]
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
         state, self._loaded = self._loaded or {}, None
-        keeper = epoch_keeper(self.batch_sampler)
-        if state.get("remainder") is None:
-            if isinstance(keeper, BudgetSampler):
-                advance(keeper)
-        elif isinstance(keeper, BudgetSampler):
-            keeper.epoch = state["epoch"]
-        elif keeper is not None:
-            keeper.set_epoch(state["epoch"])
         return _Epoch(self, state)
 
-    def _start(self, state: Mapping[str, Any]) -> tuple[Iterator[Any], dict[int, Any]]:
-        """The fetched batches of a new epoch, each with its place; and those that are outstanding."""
-        remainder = state.get("remainder")
-        if self._inner is None or not self.persistent_workers:
-            self._inner = self._make_inner()
-        inner = self._inner
-        self._running, self._delivered = True, 0 if remainder is None else state["delivered"]
-        # torch draws its workers' seed as it starts them. The run that saved `state` may have had that draw.
-        drawn = remainder is not None or (self.persistent_workers and state.get("started"))
-        inner.generator = side_generator(self.generator, self._delivered) if drawn else self.generator
-        if not isinstance(inner.batch_sampler, Tickets):
-            return iter(inner), {}
-        inner.batch_sampler.start(remainder)
-        if inner.num_workers or inner.pin_memory:
-            return iter(inner), inner.batch_sampler.outstanding
-        # torch's iterator would cost a fifth of a small batch. This is all that it does here.
-        tickets = iter(inner.batch_sampler)
-        torch.empty((), dtype=torch.int64).random_(generator=inner.generator)
-        return map(inner.dataset.__getitems__, tickets), inner.batch_sampler.outstanding
+    def _torch_loader(self, state: Mapping[str, Any]) -> Any:
+        """That of a new pass. Persistent workers serve it, unless they were stopped or hold other graphs."""
+        inner, has_run = self._inner, self._inner is not None or state.get("started")
+        keeps = inner is not None and self.persistent_workers and workers_of(self) is not None
+        if not keeps or (isinstance(inner.dataset, Fetcher) and not inner.dataset.is_current()):
+            inner = self._inner = self._make_inner()
+        # torch draws its workers' seed as it starts them. An earlier pass, or the run that was saved, had that draw.
+        drawn = state.get("remainder") is not None or (self.persistent_workers and has_run)
+        inner.generator = side_generator(self.generator, state.get("delivered", 0)) if drawn else self.generator
+        return inner
 
     def _make_inner(self) -> Any:
         """A plain torch loader with the same settings, so that it draws the same random numbers as PyG's."""
         inner = object.__new__(TorchLoader)
         settings = inner.__dict__
-        settings.update(self.__dict__, _inner=None, _resolver=None)
+        settings.update(self.__dict__, **_NOT_RUNNING, _resolver=None)
+        set_workers_of(inner, None)
         if self.collate_fn is self._collater and self.device is not None:
-            settings["pin_memory"] = False  # `Parcel.send` pins what goes to a GPU
+            settings["pin_memory"] = False  # `Parcel.open` pins what goes to a GPU
         if isinstance(self.dataset, IterableDataset) or self.batch_sampler is None:
             settings["collate_fn"] = StreamPacker(self.collate_fn)
             return inner
         settings.update(
-            dataset=Fetcher(
-                self.dataset, self.collate_fn, self._resolver if self.collate_fn is self._collater else None
-            ),
-            batch_sampler=Tickets(self.batch_sampler, len(self.dataset) if isinstance(self.dataset, Sized) else 0),
+            dataset=Fetcher(self.dataset, self.collate_fn, self._packed_source()),
+            batch_sampler=Turn(),
             collate_fn=unchanged,
             worker_init_fn=functools.partial(start_worker, self.worker_init_fn),
         )
         return inner
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_inner": None, "_running": False}
+        idle = object.__new__(TorchLoader)
+        idle.__dict__.update(self.__dict__, **_NOT_RUNNING)
+        set_workers_of(idle, None)
+        return idle.__dict__
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state, **_NOT_RUNNING)
 
     def state_dict(self) -> dict[str, Any]:
         """Where the loader stands, as tensors and plain values. `load_state_dict` goes on from there."""
-        if self._loaded is not None:
-            return dict(self._loaded)
-        state = {"version": STATE_VERSION, "order": identity(self), "started": self._inner is not None}
-        if self._running:
-            tickets = self._inner.batch_sampler
-            remainder = tickets.remainder() if isinstance(tickets, Tickets) else None
-            if remainder is None or self._delivered < len(self):  # trainers stop at the last batch, and move on
-                state.update(delivered=self._delivered, remainder=remainder)
-        if (keeper := epoch_keeper(self.batch_sampler)) is not None:
-            state["epoch"] = keeper.epoch
-        if isinstance(keeper, BudgetSampler):
-            state["epoch_used"] = keeper._used
-        state["generators"] = {name: generator.get_state() for name, generator in generators(self).items()}
-        return state
+        return checkpoint.save(self)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next epoch the rest of the one in which `state` was taken; after its last batch, the next one."""
-        if state.get("version") != STATE_VERSION:
-            raise ValueError(f"This is no state of tdgraph's DataLoader of version {STATE_VERSION}")
-        if state.get("remainder") is not None:
-            then, now = state["order"], identity(self)
-            # A remainder that lists its graphs does not depend on the sampler.
-            for name in ("graphs", "batch_size") if "items" in state["remainder"] else {**then, **now}:
-                if then.get(name) != now.get(name):
-                    raise ValueError(
-                        f"The state was saved with {name}={then.get(name)}, but now {name}={now.get(name)}"
-                    )
-        elif state.get("delivered"):
-            warnings.warn("This loader cannot resume within an epoch, so it starts a whole one", stacklevel=2)
-        keeper = epoch_keeper(self.batch_sampler)
-        if isinstance(keeper, BudgetSampler) and "epoch_used" in state:
-            keeper.epoch, keeper._used = state["epoch"], state["epoch_used"]
-        for name, generator in generators(self).items():
-            if name in state["generators"]:
-                generator.set_state(state["generators"][name].cpu())
-        self._loaded = dict(state)
+        self._loaded = checkpoint.load(self, state)
 
 
 class _Epoch:
     """One pass of a loader, from `state`."""
 
     def __init__(self, loader: DataLoader, state: Mapping[str, Any]) -> None:
-        self.loader, self.state = loader, state
-        self.device = None if loader.device is None else torch.empty(0, device=loader.device).device
-        self.ahead = self.device is not None and self.device.type == "cuda"
+        self.loader, self.finish = loader, Finisher(loader)
         self.budget = loader.batch_sampler if isinstance(loader.batch_sampler, BudgetSampler) else None
-        self._start()
+        loader._interrupted = loader._latest
+        self._start(state)
 
-    def _start(self) -> None:
-        items, self.outstanding = self.loader._start(self.state)
-        self.items = Prefetch(items, self.device) if self.device is not None and self.ahead else items
-        self.inner = self.loader._inner
-        # The epoch of a BudgetSampler, until a batch of it has been asked for.
-        self.planned = None if self.budget is None or self.state.get("remainder") else self.budget.epoch
+    def _start(self, state: Mapping[str, Any]) -> None:
+        loader, remainder, keeper = self.loader, state.get("remainder"), epoch_keeper(self.loader.batch_sampler)
+        if isinstance(keeper, BudgetSampler):
+            if remainder is None:
+                advance(keeper)
+            else:
+                keeper.epoch = state["epoch"]
+        elif keeper is not None and remainder is not None:
+            keeper.set_epoch(remainder.get("epoch", state["epoch"]))
+        self.state, self.is_fresh, self.inner = state, True, loader._torch_loader(state)
+        self.tickets, self.planned = None, keeper.epoch if keeper is not None else None
+        if isinstance(self.inner.batch_sampler, Turn):
+            self.tickets = Tickets(loader.batch_sampler, length(loader.dataset) or 0, remainder or {})
+        self._connect()
+        self.progress = loader._latest = Progress(self, self.tickets, 0 if remainder is None else state["delivered"])
+
+    def _connect(self) -> None:
+        inner = self.inner
+        if self.tickets is not None:
+            inner.batch_sampler.tickets = self.tickets
+        if self.tickets is None or inner.num_workers or inner.pin_memory:
+            self.items = iter(inner)
+            if inner is self.loader._inner:
+                set_workers_of(self.loader, workers_of(inner))
+        else:  # torch's iterator would cost a fifth of a small batch. This is all that it does here.
+            self.items = map(inner.dataset.__getitems__, self.tickets)
+            draw_seed(inner.generator)
 
     def __iter__(self) -> _Epoch:
         return self
@@ -219,29 +208,37 @@ class _Epoch:
     def __len__(self) -> int:
         return len(self.loader)
 
+    def _take_turn(self) -> None:
+        """Another pass has run since this one's last batch, perhaps on the same workers."""
+        self.loader._interrupted, self.loader._latest = self.loader._latest, self.progress
+        if self.tickets is not None and self.inner.batch_sampler.tickets is not self.tickets:
+            self._connect()
+
     def __next__(self) -> Any:
-        loader, budget = self.loader, self.budget
-        if budget is not None and self.planned is not None:
-            if budget.epoch != self.planned and loader._inner is self.inner:  # Lightning calls set_epoch after iter
-                self._start()
-            self.planned = None
+        loader, budget, is_resumed = self.loader, self.budget, self.state.get("remainder") is not None
+        if self.progress.has_ended:
+            raise StopIteration
+        if loader._latest is not self.progress:
+            self._take_turn()
+        elif self.is_fresh and not is_resumed and budget is not None and budget.epoch != self.planned:
+            self._start(self.state)  # Lightning calls set_epoch after iter
+        progress, tickets, was_fresh, self.is_fresh = self.progress, self.tickets, self.is_fresh, False
         try:
             place, fetched = next(self.items)
         except StopIteration:
-            if loader._inner is self.inner:
-                loader._running = False
-            raise
-        if self.device is not None and not self.ahead:
-            send(fetched, self.device)
-        own = loader.collate_fn is loader._collater
-        batch = loader._collater.deliver(fetched, self.device) if own or self.device is not None else fetched
-        if loader.batch_transform is not None:
-            batch = loader.batch_transform(batch)
-            if batch is None:
-                raise TypeError("batch_transform returned None. It must return the batch.")
-        self.outstanding.pop(place, None)
-        if loader._inner is self.inner:
-            loader.__dict__["_delivered"] += 1  # past torch's slow __setattr__
-            if budget is not None:
-                count_use(budget, loader._delivered)
+            progress.has_ended = True
+            if not (was_fresh and is_resumed):
+                raise
+            self._start({})  # saved after the last batch, which a sampler without a length could not tell
+            return next(self)
+        if budget is not None and self.inner.dataset.gather is None and loader.pad_to is None:
+            check_batch(budget, fetched)
+        if loader.batch_transform is not self.finish.transform:
+            self.finish.choose(loader.batch_transform)
+        batch = self.finish(fetched)
+        progress.delivered += 1
+        if tickets is not None:
+            tickets.deliver(place)
+            if budget is not None and budget.epoch == tickets.epoch:
+                count_use(budget, progress.delivered)
         return batch

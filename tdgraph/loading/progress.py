@@ -1,18 +1,30 @@
-"""Which batches of an epoch have been delivered, and going on from there."""
+"""Which batches of an epoch have been delivered, and going on from there. Looking draws nothing from a sampler.
+
+What is left of an epoch is a *remainder*, a dict in one of three forms:
+
+    next, outstanding       places, for a sampler that gives the same batches each time, on every rank
+    items, sizes            the batches themselves, where they are known already
+    the first, and replay   places, and a `Recording` of any other sampler
+"""
 
 from __future__ import annotations
 
 import itertools
-from collections import deque
-from collections.abc import Iterable, Iterator, Sequence, Sized
+import warnings
+from collections import Counter, deque
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import BatchSampler, DistributedSampler, IterableDataset, RandomSampler, SequentialSampler
+from torch.utils.data import BatchSampler, DistributedSampler, RandomSampler, SequentialSampler
 
 from tdgraph.loading.budget import BudgetSampler
 from tdgraph.loading.fetch import Run, Ticket
+from tdgraph.loading.replay import Recording
+
+Remainder = dict[str, Any]
+Outstanding = Mapping[int, Iterable[Any]]  # the batches that were handed out and not delivered, by place
 
 
 def epoch_keeper(batch_sampler: Any) -> Any:
@@ -23,122 +35,265 @@ def epoch_keeper(batch_sampler: Any) -> Any:
     return None
 
 
-def identity(loader: Any) -> dict[str, Any]:
-    """What a position within an epoch depends on."""
-    if isinstance(loader.dataset, IterableDataset) or not hasattr(loader.dataset, "__len__"):
-        return {}
-    batch_sampler, found = loader.batch_sampler, {"graphs": len(loader.dataset)}
-    sampler = getattr(batch_sampler, "sampler", batch_sampler)
-    for name in ("batch_size", "drop_last", "seed", "num_replicas", "shuffle", "max_nodes", "max_edges", "max_graphs"):
-        value = getattr(batch_sampler, name, getattr(sampler, name, None))
-        if hasattr(value, "__index__"):
-            found[name] = int(value)  # type: ignore[arg-type]
-    return {"sampler": type(sampler).__name__, **found}
+def length(sized: Any) -> int | None:
+    """None where it is undefined, which PyG's `DynamicBatchSampler` says by a ValueError."""
+    try:
+        return len(sized)
+    except (TypeError, ValueError, NotImplementedError):
+        return None
 
 
-def generators(loader: Any) -> dict[str, torch.Generator]:
-    """Those that decide the order, other than torch's global one."""
-    owners = {"loader": loader, "sampler": getattr(loader.batch_sampler, "sampler", loader.sampler)}
-    found = {name: getattr(owner, "generator", None) for name, owner in owners.items()}
-    return {name: generator for name, generator in found.items() if isinstance(generator, torch.Generator)}
+def draw_seed(generator: torch.Generator | None) -> int:
+    """As torch draws one for its workers, or for a shuffle."""
+    device = "cpu" if generator is None else generator.device
+    return int(torch.empty((), dtype=torch.int64, device=device).random_(generator=generator))
 
 
-def side_generator(generator: torch.Generator | None, step: int) -> torch.Generator:
-    """A generator that depends on the state of another, or of the global one, and leaves that as it is."""
-    side = torch.Generator().set_state((generator or torch.default_generator).get_state())
-    return side.manual_seed(int(torch.empty((), dtype=torch.int64, device="cpu").random_(generator=side)) ^ step)
+def draw_second_order(batch_sampler: Any) -> None:
+    """A `RandomSampler` that was given a generator draws this as it runs out, and takes none of it."""
+    sampler = getattr(batch_sampler, "sampler", None)
+    if isinstance(sampler, RandomSampler) and (generator := sampler.generator) is not None:
+        torch.randperm(len(sampler), generator=generator, device=generator.device)
 
 
-def _can_replay(batch_sampler: Any) -> bool:
+def is_repeatable(batch_sampler: Any) -> bool:
     """Whether it gives the same batches each time in one epoch. Its position then holds for every rank."""
     if type(batch_sampler) is BatchSampler:
-        return isinstance(batch_sampler.sampler, (SequentialSampler, DistributedSampler))
-    return isinstance(batch_sampler, BudgetSampler)
+        return type(batch_sampler.sampler).__iter__ in (SequentialSampler.__iter__, DistributedSampler.__iter__)
+    return getattr(type(batch_sampler), "__iter__", None) is BudgetSampler.__iter__
 
 
-def _batches(batch_sampler: Any, count: int) -> Iterable[Any]:
-    """What `batch_sampler` yields for `count` items. torch's own take a step in Python for each item."""
-    if type(batch_sampler) is BatchSampler:
-        sampler = batch_sampler.sampler
-        shuffles = type(sampler) is RandomSampler and not sampler.replacement and sampler.num_samples == count
-        if (shuffles or type(sampler) is SequentialSampler) and len(sampler.data_source) == count > 0:  # type: ignore
-            return _runs(batch_sampler, count, shuffles)
-    return batch_sampler
+def _plain_sampler(batch_sampler: Any, count: int) -> Any:
+    """The sampler within torch's own `BatchSampler`, if it gives each of `count` items once."""
+    sampler = batch_sampler.sampler if type(batch_sampler) is BatchSampler else None
+    shuffles = type(sampler) is RandomSampler and not sampler.replacement and sampler.num_samples == count
+    whole = (shuffles or type(sampler) is SequentialSampler) and len(sampler.data_source) == count > 0  # type: ignore
+    return sampler if whole else None
 
 
-def _runs(batch_sampler: Any, count: int, shuffles: bool) -> Iterator[Run]:
-    """It draws the same random numbers as `RandomSampler`, at the same moments."""
-    size, given = batch_sampler.batch_size, getattr(batch_sampler.sampler, "generator", None)
-    if shuffles:
-        generator = given or torch.Generator().manual_seed(int(torch.empty((), dtype=torch.int64).random_()))
+def _runs(order: np.ndarray, batch_sampler: Any) -> Iterator[Run]:
+    size = batch_sampler.batch_size
+    stop = len(order) - len(order) % size if batch_sampler.drop_last else len(order)
+    return (Run(order[start : start + size]) for start in range(0, stop, size))
+
+
+def _listing(batches: Iterable[Iterable[Any]]) -> Remainder | None:
+    lists = list(map(list, batches))
+    items = list(itertools.chain.from_iterable(lists))
+    if not all(hasattr(item, "__index__") for item in items):
+        return None
+    return {
+        "items": torch.tensor(items, dtype=torch.int64, device="cpu"),
+        "sizes": torch.tensor(list(map(len, lists)), dtype=torch.int64, device="cpu"),
+    }
+
+
+def _listed(listing: Remainder) -> list[list[int]]:
+    return [each.tolist() for each in listing["items"].split(listing["sizes"].tolist())]
+
+
+class _ByPlace:
+    """The batches of a repeatable sampler, less those that `resume` says were delivered."""
+
+    def __init__(self, batches: Iterable[Any], resume: Remainder) -> None:
+        self.batches, self.next, self.waiting = iter(batches), resume.get("next", 0), {*resume.get("outstanding", ())}
+
+    def __iter__(self) -> Iterator[Ticket]:
+        for place, items in enumerate(self.batches):
+            if place >= self.next or place in self.waiting:
+                self.next = max(self.next, place + 1)
+                self.waiting.discard(place)
+                yield place, items
+
+    def remainder(self, outstanding: Outstanding) -> Remainder | None:
+        return {"next": self.next, "outstanding": sorted([*outstanding, *self.waiting])}
+
+
+class _Listed:
+    """Batches that are known in advance.
+
+    Args:
+        redraw: `draw_second_order` is still to come, when so many batches are left.
+    """
+
+    def __init__(self, batch_sampler: Any, batches: Iterable[Any], redraw: int | None = None) -> None:
+        self.batch_sampler, self.batches, self.redraw = batch_sampler, deque(batches), redraw
+
+    def __iter__(self) -> Iterator[Ticket]:
+        for place in itertools.count():
+            if len(self.batches) == self.redraw:
+                self.redraw = None
+                draw_second_order(self.batch_sampler)
+            if not self.batches:
+                return
+            yield place, self.batches.popleft()
+
+    def remainder(self, outstanding: Outstanding) -> Remainder | None:
+        listing = _listing([*outstanding.values(), *self.batches])
+        return listing and {**listing, "redraw": self.redraw}
+
+
+class _Shuffled(_Listed):
+    """torch's plain shuffle, with the same random numbers at the same moments, and no Python step for each item."""
+
+    def __init__(self, batch_sampler: Any) -> None:
+        super().__init__(batch_sampler, ())
+        self.drawn = False
+
+    def __iter__(self) -> Iterator[Ticket]:
+        batch_sampler, count = self.batch_sampler, len(self.batch_sampler.sampler)
+        generator = batch_sampler.sampler.generator or torch.Generator().manual_seed(draw_seed(None))
         order = torch.randperm(count, generator=generator, device=generator.device).numpy(force=True)
-    else:
-        order = np.arange(count, dtype=np.int64)
-    full = count - count % size
-    for start in range(0, full, size):
-        yield Run(order[start : start + size])
-    if shuffles and given is not None:
-        torch.randperm(count, generator=given, device=given.device)  # it draws a second order, and takes none of it
-    if full < count and not batch_sampler.drop_last:
-        yield Run(order[full:])
+        self.batches, self.drawn = deque(_runs(order, batch_sampler)), True
+        self.redraw = len(self.batches) - count // batch_sampler.batch_size
+        yield from super().__iter__()
+
+    def remainder(self, outstanding: Outstanding) -> Remainder | None:
+        return super().remainder(outstanding) if self.drawn else _Recorded(self.batch_sampler, {}).remainder({})
+
+
+class _Recorded:
+    """The batches of any other sampler. It is asked for each only when that is due, as torch would ask."""
+
+    def __init__(self, batch_sampler: Any, resume: Remainder) -> None:
+        self.batch_sampler, self.resume = batch_sampler, resume
+        self.recording = Recording(batch_sampler, resume.get("replay"))
+        self.again: dict[int, Any] = {}
+        self.taken: list[Any] | None = None if length(batch_sampler) is None else []  # else it may never end
+        self.instead: _Listed | None = None
+
+    def __iter__(self) -> Iterator[Ticket]:
+        first = self._replay() if self.resume else 0
+        if self.instead is not None:
+            yield from self.instead
+            return
+        for place in list(self.again):
+            yield place, self.again.pop(place)
+        for place, items in enumerate(self.recording, first):
+            if self.taken is not None:
+                self.taken.append(items)
+            yield place, items
+
+    def _replay(self) -> int:
+        resume, (batches, is_same) = self.resume, self.recording.replay()
+        if not is_same and resume.get("seen") is not None:
+            self.instead = _Listed(self.batch_sampler, self._unseen([*batches, *self.recording], resume["seen"]))
+        elif not is_same:
+            warn_of_whole_epoch()
+            self.recording, batches = Recording(self.batch_sampler), []
+        self.again = {place: batches[place] for place in resume["outstanding"] if place < len(batches)}
+        self.resume, self.taken = {}, None if self.taken is None else batches
+        return len(batches)
+
+    def _unseen(self, batches: list[Any], delivered: Remainder) -> list[list[int]]:
+        """The sampler has another order now. Its `batches`, less the items that were delivered."""
+        seen, rest = Counter(delivered["items"].tolist()), list[list[int]]()
+        for items in batches:
+            rest.append([])
+            for item in map(int, items):
+                if seen[item] > 0:
+                    seen[item] -= 1
+                else:
+                    rest[-1].append(item)
+        fault = "The sampler does not repeat the order in which the state was saved"
+        advice = "Let it draw from a global generator, or from one that is its attribute."
+        if seen.total():
+            raise ValueError(f"{fault}, and has other graphs now, so the rest of that epoch is unknown. {advice}")
+        warnings.warn(f"{fault}, so the rest of the epoch comes in another. {advice}", stacklevel=2)
+        if type(self.batch_sampler) is BatchSampler:
+            return list(BatchSampler(list(itertools.chain(*rest)), self.batch_sampler.batch_size, False))
+        return list(filter(None, rest))
+
+    def remainder(self, outstanding: Outstanding) -> Remainder | None:
+        if self.resume or self.instead is not None:
+            return dict(self.resume) if self.instead is None else self.instead.remainder(outstanding)
+        coming = self.recording.peek()
+        if coming is not None and (listing := _listing([*outstanding.values(), *self.again.values(), *coming])):
+            return listing
+        replay, waiting = self.recording.state(), {*outstanding, *self.again}
+        taken = self.taken
+        seen = None if taken is None else _listing(items for at, items in enumerate(taken) if at not in waiting)
+        return {"next": replay["steps"], "outstanding": sorted(waiting), "replay": replay, "seen": seen}
+
+
+def warn_of_whole_epoch() -> None:
+    warnings.warn("This loader cannot resume within an epoch, so it starts a whole one", stacklevel=3)
 
 
 class Tickets:
-    """The batch sampler that torch's loader sees. It numbers the batches and knows which are outstanding."""
+    """One pass over a batch sampler. It numbers the batches, and knows which are outstanding.
 
-    def __init__(self, batch_sampler: Iterable[Sequence[Any]], count: int) -> None:
-        self.batch_sampler, self.count = batch_sampler, count  # the length of the data set, or 0 if it has none
-        self.resume: dict[str, Any] | None = None
-        self.start()
+    Args:
+        count: the length of the data set, or 0 if it has none.
+        resume: a remainder, or {} for a whole epoch.
+    """
 
-    def start(self, resume: dict[str, Any] | None = None) -> None:
-        """Begin an epoch; with `resume`, a result of `remainder`, the rest of one."""
-        self.resume = resume
-        self._source: Iterator[Ticket] = iter(())
-        self._ahead: deque[Ticket] = deque()  # taken from the source by `remainder`, and not yet handed out
+    def __init__(self, batch_sampler: Any, count: int, resume: Remainder) -> None:
+        self.batch_sampler, self.count, self.resume = batch_sampler, count, resume
         self.outstanding: dict[int, Iterable[Any]] = {}
-        self._next = 0
-
-    def __len__(self) -> int:
-        return len(self.batch_sampler)  # type: ignore[arg-type]
+        self.latest: Ticket | None = None  # the one that was delivered last
+        self.keeper = epoch_keeper(batch_sampler)
+        self.epoch: int | None = resume.get("epoch")
+        self._has_begun = False
 
     def __iter__(self) -> Iterator[Ticket]:
-        resume = self.resume
-        self.start(resume)
-        if resume is None:
-            self._source = enumerate(_batches(self.batch_sampler, self.count))
-        elif "items" in resume:
-            self._source = enumerate(each.tolist() for each in resume["items"].split(resume["sizes"].tolist()))
-        else:
-            first, again = resume["next"], set(resume["outstanding"])
-            self._source = (each for each in enumerate(self.batch_sampler) if each[0] >= first or each[0] in again)
-        return self._hand_out(self._source, self._ahead, self.outstanding)
+        """Once it has begun, it goes on with what is outstanding. torch's workers call this twice as they start."""
+        if not self._has_begun:
+            self._order = self._open()
+            self._source = iter(self._order)
+        return self._hand_out()
 
-    def _hand_out(
-        self, source: Iterator[Ticket], ahead: deque[Ticket], outstanding: dict[int, Iterable[Any]]
-    ) -> Iterator[Ticket]:
-        while (ticket := ahead.popleft() if ahead else next(source, None)) is not None:
+    def _open(self) -> _ByPlace | _Listed | _Recorded:
+        batch_sampler, resume = self.batch_sampler, self.resume
+        if "items" in resume:
+            return _Listed(batch_sampler, _listed(resume), resume.get("redraw"))
+        if "replay" in resume:
+            return _Recorded(batch_sampler, resume)
+        plain = _plain_sampler(batch_sampler, self.count)
+        if type(plain) is SequentialSampler:
+            return _ByPlace(_runs(np.arange(self.count, dtype=np.int64), batch_sampler), resume)
+        if not is_repeatable(batch_sampler):
+            if resume:  # places alone, from another rank or from version 0.1.0
+                replay: dict[str, Any] = {"steps": resume["next"], "draws": [], "now": {}, "checksum": None}
+                return _Recorded(batch_sampler, {**resume, "replay": replay})
+            return _Recorded(batch_sampler, {}) if plain is None else _Shuffled(batch_sampler)
+        if isinstance(batch_sampler, BudgetSampler):  # a later pass may have moved it to its next epoch
+            self.epoch = batch_sampler.epoch if self.epoch is None else self.epoch
+            latest, batch_sampler.epoch = batch_sampler.epoch, self.epoch
+            try:
+                return _ByPlace(batch_sampler, resume)
+            finally:
+                batch_sampler.epoch = latest
+        return _ByPlace(batch_sampler, resume)
+
+    def _hand_out(self) -> Iterator[Ticket]:
+        if not self._has_begun and self.epoch is None and self.keeper is not None:
+            self.epoch = self.keeper.epoch
+        self._has_begun, outstanding = True, self.outstanding
+        yield from list(outstanding.items())
+        for ticket in self._source:
             outstanding[ticket[0]] = ticket[1]
-            if outstanding is self.outstanding:  # else it serves an earlier iterator that is still in use
-                self._next = ticket[0] + 1
             yield ticket
 
-    def remainder(self) -> dict[str, Any] | None:
+    @property
+    def owes_a_draw(self) -> bool:
+        """Whether `draw_second_order` is still to come."""
+        return isinstance(self._order, _Listed) and self._order.redraw is not None
+
+    def deliver(self, place: int) -> None:
+        self.latest = place, self.outstanding.pop(place)
+
+    def remainder(self, with_latest: bool = False) -> Remainder | None:
         """What is left of the epoch, or None if that cannot be said."""
-        resume = self.resume or {}
-        if _can_replay(self.batch_sampler):
-            waiting = [place for place in resume.get("outstanding", ()) if place >= self._next]
-            return {"next": max(self._next, resume.get("next", 0)), "outstanding": [*self.outstanding, *waiting]}
-        try:
-            len(self.batch_sampler if isinstance(self.batch_sampler, Sized) else None)  # type: ignore[arg-type]
-        except TypeError:
-            return None  # it may never end
-        self._ahead.extend(self._source)
-        batches = list(map(list, [*self.outstanding.values(), *(items for _, items in self._ahead)]))
-        items = list(itertools.chain.from_iterable(batches))
-        if not all(hasattr(item, "__index__") for item in items):
-            return None
-        return {
-            "items": torch.tensor(items, dtype=torch.int64),
-            "sizes": torch.tensor(list(map(len, batches)), dtype=torch.int64),
-        }
+        latest = dict([self.latest]) if with_latest and self.latest else {}
+        remainder = self._order.remainder(latest | self.outstanding)
+        return remainder if remainder is None or self.epoch is None else {**remainder, "epoch": self.epoch}
+
+
+class Turn:
+    """The batch sampler that torch's loader sees. Persistent workers keep it, and serve one pass after another."""
+
+    tickets: Tickets
+
+    def __iter__(self) -> Iterator[Ticket]:
+        return iter(self.tickets)

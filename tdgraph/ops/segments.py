@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from tdgraph import kernels
-from tdgraph.internals.torch import assert_on_device, ordinary_tensors, version
+from tdgraph.internals.torch import assert_on_device, is_raw, ordinary_tensors, version
 from tdgraph.kernels.memory import CPU
 
 
@@ -20,10 +20,26 @@ def offsets_of(lengths: np.ndarray) -> np.ndarray:
     return offsets
 
 
+_captured: list[Tensor] = []  # a CUDA graph reads these again at each replay
+
+
+def send(tensor: Tensor, device: torch.device) -> Tensor:
+    """`tensor.to(device)`. The host does not wait for a CUDA device, as a copy from pageable memory may make it.
+
+    Only CUDA keeps the source of a running copy alive, so for any other device the host waits.
+    """
+    if device.type != "cuda" or not (tensor.is_cpu and is_raw(tensor)):
+        return tensor.to(device)
+    pinned = tensor.pin_memory()
+    if torch.cuda.is_current_stream_capturing():
+        _captured.append(pinned)
+    return pinned.to(device, non_blocking=True)
+
+
 def upload(array: np.ndarray, device: torch.device) -> Tensor:
-    """An array that nobody else holds, as a tensor on `device`. The host does not wait."""
+    """An array that nobody else holds, as a tensor on `device`."""
     tensor = torch.from_numpy(array)
-    return tensor if device.type == "cpu" else tensor.to(device, non_blocking=True)
+    return tensor if device.type == "cpu" else send(tensor, device)
 
 
 class Segments:
@@ -117,6 +133,12 @@ class Segments:
         if values.dim() < len(leading) or values.shape[0] != leading[0]:
             wanted = f"[{leading[0]}, length, ...]" if len(leading) > 1 else f"[{leading[0]}, ...]"
             raise ValueError(f"Expected the shape {wanted}, and got {list(values.shape)}")
+
+
+def copy_of(segments: Segments) -> Segments:
+    """One that shares no tensor with `segments`. On a device, nothing is uploaded."""
+    ptr = segments.ptr
+    return Segments(segments._host, ptr.device, None, None if ptr.is_cpu or version(ptr) else ptr.clone())
 
 
 def host_offsets(segments: Segments) -> np.ndarray:

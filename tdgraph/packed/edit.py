@@ -69,7 +69,7 @@ def assign(packed: Packed, entries: Mapping[Key, Entry]) -> Packed:
             continue
         if value.device != packed.device:
             raise ValueError(f"{field_name(key)} is on {value.device}, but the batch is on {packed.device}")
-        if role is not None and role.bounds in ("error", "markers"):
+        if role is not None and role.is_bounded:
             value = renumbered(as_integers(key, value), role, orders)
             for target in unseen.intersection(role.points_to) - orders.keys():
                 raise _unseen_order(field_name(key), target)

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from tdgraph import kernels
 from tdgraph.ops.grouping import runs_on_numba
-from tdgraph.ops.segments import Segments, host_offsets
+from tdgraph.ops.segments import Segments, copy_of, host_offsets
 from tdgraph.packed.model import Flat, Key, Packed, Role, SetKey, field_name, set_name
 
 
@@ -76,7 +76,7 @@ def unshift(key: Key, values: Tensor, role: Role, segments: Mapping[SetKey, Segm
 
 def flatten(packed: Packed) -> Flat:
     """`packed` with shifted indices. The other columns are shared."""
-    segments = {key: Segments(host_offsets(old), packed.device) for key, old in packed.segments.items()}
+    segments = {key: copy_of(old) for key, old in packed.segments.items()}
     return shift_all(Packed(packed.schema, segments, packed.columns))
 
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from tdgraph.internals.torch import is_raw
-from tdgraph.ops.segments import Segments, host_offsets
+from tdgraph.ops.segments import Segments, copy_of, host_offsets
 from tdgraph.packed.model import Packed, Role, objects
 
 ALIGNMENT = 64
@@ -51,7 +51,7 @@ def to(packed: Packed, device: torch.device | None, dtype: torch.dtype | None, n
 
 def clone(packed: Packed) -> Packed:
     """A copy that shares no tensor with `packed`."""
-    segments = {key: Segments(host_offsets(old), packed.device) for key, old in packed.segments.items()}
+    segments = {key: copy_of(old) for key, old in packed.segments.items()}
     return map_tensors(packed, lambda tensor, _: tensor.clone()).updated(segments=segments)
 
 

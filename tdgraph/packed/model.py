@@ -73,6 +73,11 @@ class Role(NamedTuple):
     rivals: tuple[SetKey, ...] = ()
     varies: bool = False
 
+    @property
+    def is_bounded(self) -> bool:
+        """Whether it is surely an index, which must stay within its graph."""
+        return self.bounds in ("error", "markers")
+
 
 TENSOR_FORMS = ("rows", "stacked", "number")
 

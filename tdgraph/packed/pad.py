@@ -122,17 +122,20 @@ class Padding:
                 columns[key] = column
         return Packed(schema, packed.segments, columns)
 
+    def masks(self, packed: Packed) -> dict[Key, Role]:
+        """The fields that padding adds."""
+        return {
+            (store, f"{level}_mask"): Role((level, store)) for level, store in packed.segments if level in self.sizes
+        }
+
     def _with_masks(self, packed: Packed) -> Schema:
-        roles, masks = packed.schema.roles, dict[Key, Role]()
+        roles, masks = packed.schema.roles, self.masks(packed)
         for key, role in roles.items():
             if role.form == "exotic":
                 raise ValueError(f"{field_name(key)} is sparse or otherwise no dense tensor, so it cannot be padded")
-        for level, store in packed.segments:
-            if level in self.sizes:
-                key = (store, f"{level}_mask")
-                if key in roles:
-                    raise ValueError(f"The batch already has {field_name(key)}, which padding would replace")
-                masks[key] = Role((level, store))
+        for key in masks:
+            if key in roles:
+                raise ValueError(f"The batch already has {field_name(key)}, which padding would replace")
         return packed.updated(masks, without=[key for key, role in roles.items() if role.form == "notes"]).schema
 
 
@@ -160,6 +163,6 @@ def pad(packed: Packed, padding: Padding) -> Packed:
         role = packed.schema.roles[key]
         shape = [int(extra[role.set].sum()) if dim == role.dim else size for dim, size in enumerate(column.shape)]
         columns[key] = torch.cat([column, column.new_zeros(shape)], role.dim)
-        if role.bounds in ("error", "markers") and column.dtype.itemsize < 4:
+        if role.is_bounded and column.dtype.itemsize < 4:
             columns[key] = columns[key].long()
     return padding.finish(Packed(packed.schema, segments, columns), len(packed), flat=False)

@@ -107,8 +107,10 @@ class Selector:
         columns = []
         for key in self._by_torch:
             role, tensors = roles[key], [part.columns[key] for part in self.parts]
-            targets = tuple(map(self._sets.index, role.points_to)) if self.flat else ()
-            column = gather.Column(tensors, role.dim, self._sets.index(role.set), targets, role.bounds == "markers")
+            checked = backend == "numba" and role.is_bounded and tensors[0].dtype in (torch.int64, torch.int32)
+            targets = tuple(map(self._sets.index, role.points_to)) if self.flat or checked else ()
+            markers = role.bounds == "markers"
+            column = gather.Column(tensors, role.dim, self._sets.index(role.set), targets, markers, self.flat)
             if gather.can_copy(column, self._device):
                 self._copied.append(key)
                 columns.append(column)
@@ -122,7 +124,9 @@ class Selector:
         self._addresses = [list(map(Tensor.data_ptr, raw)) for raw in self._raw]
         self._storages = [tensor.untyped_storage() for raw in self._raw for tensor in raw]  # so no address is reused
         self._dtypes = [column.tensors[0].dtype for column in columns]
-        self._narrow = [at for at, c in enumerate(columns) if c.targets and self._dtypes[at] is not torch.int64]
+        self._narrow = [
+            at for at, c in enumerate(columns) if c.targets and c.shifted and self._dtypes[at] is not torch.int64
+        ]
 
     def _look(self) -> list[Any]:
         return [
@@ -147,7 +151,7 @@ class Selector:
             if owners is not None:
                 raise RuntimeError("A tensor of the data set changed its type or layout in the middle of an epoch")
             if padding is not None:
-                local = Selector(self.parts)(index)
+                local = Selector(self.parts)(index, numbers)
                 if self._device.type == "cpu":
                     check_indices(local, None, self.warned, numbers)
                 return shift_all(pad(local, padding)) if self.flat else pad(local, padding)
@@ -170,14 +174,16 @@ class Selector:
                 moves = upload(starts[role.set] - host_offsets(chosen)[:-1], self._device)
                 rows[role.set] = torch.arange(chosen.total, device=self._device) + moves[chosen.index]
             columns[key] = column.index_select(role.dim, rows[role.set].to(column.device))
+            if column.is_cpu and (self.flat or role.is_bounded):  # elsewhere the check would wait for the device
+                check_indices(Packed(schema, segments, columns), [key], self.warned, numbers)
             if self.flat and role.points_to:
-                if column.is_cpu:  # elsewhere the check would wait for the device
-                    check_indices(Packed(schema, segments, columns), [key], self.warned, numbers)
                 columns[key] = shift(columns[key], role, segments)
         for key in self._objects:
             columns[key] = first.columns[key][index] if owners is None else self._mix(key, index, owners, used)
         if suspect:
-            check_indices(Selector(self.parts)(index), self._copied, self.warned, numbers)
+            numbers = index if numbers is None else numbers
+            local = Selector(self.parts)(index, numbers) if self.flat else Packed(schema, segments, columns)
+            check_indices(local, self._copied, self.warned, numbers)
         packed = Packed(schema, segments, columns)
         return packed if padding is None else padding.finish(packed, len(index), self.flat)
 

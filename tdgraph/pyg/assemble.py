@@ -109,7 +109,7 @@ def _stacked(draft: Draft) -> Tensor:
 
 def _settle_index(draft: Draft, nodes: Lengths) -> None:
     key, role, lanes = draft.key, draft.role, len(draft.targets)
-    if role.bounds in ("error", "markers"):
+    if role.is_bounded:
         draft.values = as_integers(key, draft.values)
     if role.bounds == "error" and draft.values.shape == (0,) and not role.declared:
         draft.values, draft.role = draft.values.view(3 if key[1] == "face" else 2, 0), role._replace(dim=1)

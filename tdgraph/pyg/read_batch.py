@@ -173,7 +173,7 @@ class _BatchReader:
             cat_dim = dim = 0 if field.level == "graph" else field.dim % value.dim()
         draft = Draft(key, value, Role(dim=dim))
         role, targets = self._named_aim(draft, field, incs)
-        if role.bounds in ("error", "markers"):
+        if role.is_bounded:
             draft.values = value = as_integers(key, value)
         owner = self._owner(key, field)
         if owner is not None and before is not None:

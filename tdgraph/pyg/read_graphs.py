@@ -95,8 +95,8 @@ class Reader:
             elif anchor and not explicit and self.graphs[lead].__cat_dim__(anchor, first[anchor], storage) == 0:
                 counts = [mapping[anchor].shape[0] if mapping else 0 for mapping in mappings]
                 self._sizes[store, anchor] = np.array(counts, np.int64)
-        except (KeyError, AttributeError, IndexError):
-            pass  # uneven graphs: each is asked below, and reading the field then names the fault
+        except (KeyError, AttributeError, IndexError, RuntimeError):
+            pass  # uneven or nested: each is asked below, and reading the field then names the fault
         if counts is None:
             if first and not explicit and not storage.can_infer_num_nodes:
                 return

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from tdgraph.internals import pyg
-from tdgraph.ops.segments import Segments, host_offsets
+from tdgraph.ops.segments import Segments, copy_of, host_offsets
 from tdgraph.packed.field import as_field
 from tdgraph.packed.indices import unshift
 from tdgraph.packed.model import GRAPH, NOTES, TENSOR_FORMS, Flat, Item, Key, Packed, Role, Schema, own_set
@@ -102,7 +102,7 @@ class BatchWriter:
                 for root, entry in ((values, value), (slices, cuts), (incs, inc)):
                     put(root[store], key[1:], entry)
             if name in self.follow and cuts is not None and not isinstance(cuts, dict) and cuts.dim() == 1:
-                rows = Segments(cuts.numpy(), flat.device)
+                rows = Segments(cuts.numpy(), flat.device) if by_pyg else copy_of(segments[role.set])
                 put(values[store], (f"{name}_batch", *key[2:]), rows.index)
                 put(values[store], (f"{name}_ptr", *key[2:]), rows.ptr)
         for store in self.numbered:

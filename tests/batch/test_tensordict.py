@@ -156,3 +156,13 @@ def test_second_derivatives_through_the_leaves(through):
 def test_a_parent_moves_sparse_fields():
     batch = collate([A(adj_t=torch.eye(2).to_sparse()), B(adj_t=torch.eye(3).to_sparse())])
     assert TensorDict({"g": batch}, [2]).to("meta")["g"][0].to_pyg().adj_t.is_meta
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_export_says_what_to_pass(strict):
+    class Readout(torch.nn.Module):
+        def forward(self, batch):
+            return batch.pool(batch.x)
+
+    with pytest.raises(TypeError, match="Pass its fields"):
+        torch.export.export(Readout(), (collate([A(), B()]),), strict=strict)

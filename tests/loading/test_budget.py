@@ -6,8 +6,8 @@ import pytest
 import torch
 from torch_geometric.data import Data
 
-from tdgraph import BudgetSampler, DataLoader, GraphBatch
-from tests.graphs import InMemory, citation, molecules, sample
+from tdgraph import BudgetSampler, DataLoader, GraphBatch, collate
+from tests.graphs import A, B, InMemory, citation, molecules, sample
 
 
 def of_sizes(nodes, edges=None):
@@ -133,3 +133,28 @@ def test_a_look_at_one_batch_keeps_the_ranks_together():
 def test_a_limit_on_what_cannot_be_counted(source):
     with pytest.raises(ValueError, match="max_edges would limit nothing"):
         BudgetSampler(source([Data(x=torch.ones(3, 1))] * 2), max_edges=6)
+
+
+@pytest.mark.parametrize("source", [list, collate])
+def test_the_plan_follows_the_graphs_and_the_settings(source):
+    dataset = source([A()] * 6)
+    sampler = BudgetSampler(dataset, max_nodes=4)
+    assert list(sampler) == [[0, 1], [2, 3], [4, 5]]
+    dataset[1] = B()
+    assert len(sampler) == 4 and list(sampler) == [[0], [1], [2, 3], [4, 5]]
+    sampler.max_nodes = 7
+    assert list(sampler) == [[0, 1, 2], [3, 4, 5]]
+    sampler.max_nodes = 2
+    for _ in range(2):
+        with pytest.raises(ValueError, match="graph 1 has 3 nodes"):
+            list(sampler)
+    sampler.max_nodes, sampler.shuffle, sampler.seed = 7, True, 5
+    assert list(sampler) == list(BudgetSampler(dataset, max_nodes=7, shuffle=True, seed=5))
+
+
+def test_a_graph_that_grows_in_place_is_noticed():
+    graphs = [A(), A()]
+    loader = DataLoader(graphs, batch_sampler=BudgetSampler(graphs, max_nodes=4))
+    graphs[0].x = torch.ones(3, 1)
+    with pytest.warns(UserWarning, match="5 nodes, more than max_nodes=4"):
+        list(loader)

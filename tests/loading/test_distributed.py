@@ -10,8 +10,10 @@ import lightning
 import pytest
 import torch
 import torch.distributed as dist
+from accelerate import Accelerator
 from lightning.pytorch.callbacks import ModelCheckpoint
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import WeightedRandomSampler
 from torch_geometric.data import Data
 from torch_geometric.data.lightning import LightningDataset
 from torch_geometric.nn import GINConv
@@ -119,6 +121,21 @@ def run_rank(folder):
     results["batches"] = [batch.to_dict() for batch in model.seen[0]]
     # A BudgetSampler divides the graphs among the ranks itself.
     results["budget"] = fit(budget_loader(dataset), use_distributed_sampler=False, **ddp).epochs()
+
+    def own_shard():  # each rank shuffles its own graphs, by its own generator
+        return DataLoader(dataset[rank::RANKS], 2, shuffle=True, generator=torch.Generator().manual_seed(rank))
+
+    def weighted():  # Lightning wraps such a sampler, and counts on one seed for all ranks
+        return DataLoader(dataset, 2, sampler=WeightedRandomSampler(torch.ones(GRAPHS), GRAPHS, replacement=False))
+
+    for make, options in ((own_shard, {"use_distributed_sampler": False}), (weighted, {})):
+        saver = ModelCheckpoint(Path(folder) / make.__name__, "saved", every_n_train_steps=11)
+        whole = fit(make(), callbacks=[saver], **ddp, **options).epochs()
+        results[make.__name__] = whole, fit(make(), saver.best_model_path, **ddp, **options).epochs()
+
+    accelerator = Accelerator(cpu=True)
+    prepared = accelerator.prepare(budget_loader(dataset, batch_transform=lambda batch: batch.number.tolist()))
+    results["accelerate"] = [list(prepared) for _ in range(EPOCHS)]
     torch.save(results, Path(folder) / f"{rank}.pt")
 
 
@@ -164,6 +181,17 @@ def test_lightning_rebuilds_the_loader_with_its_own_sampler(ranks):
 
 def test_lightning_with_a_budget(ranks):
     assert_shared_out(*(rank["budget"] for rank in ranks))
+
+
+@pytest.mark.parametrize("order", ["own_shard", "weighted"])
+def test_each_rank_resumes_with_its_own_graphs(ranks, order):
+    for whole, resumed in (rank[order] for rank in ranks):
+        assert resumed == {1: whole[1][3:]}
+    assert graphs_of(*(rank[order][0][1] for rank in ranks)) == EVERY_GRAPH
+
+
+def test_accelerate_with_a_budget(ranks):
+    assert_shared_out(*(rank["accelerate"] for rank in ranks))
 
 
 LOADERS = {

@@ -1,17 +1,20 @@
 """The loader beside PyG's."""
 
 import collections
+import functools
 import pickle
 from unittest import mock
 
 import pytest
 import torch
+import torch_geometric.transforms as T
 from torch.utils.data import ConcatDataset, IterableDataset, Subset, WeightedRandomSampler, get_worker_info
-from torch_geometric.data import Batch, Data, Dataset, TemporalData
+from torch_geometric.data import Batch, Data, Dataset, OnDiskDataset, TemporalData
 from torch_geometric.loader import DataLoader as PygLoader
 
 from tdgraph import DataLoader, Field, GraphBatch, collate
-from tdgraph.loading.prefetch import Prefetch
+from tdgraph.loading import parcel as parcels
+from tdgraph.loading.parcel import Parcel
 from tests.graphs import (
     KINDS,
     A,
@@ -306,16 +309,6 @@ def test_odd_containers_and_late_options():
         loader.pad_to = {"nodes": 9}
 
 
-def test_prefetching_goes_on_after_an_error(monkeypatch):
-    for name in ("Stream", "stream", "current_stream"):
-        monkeypatch.setattr(torch.cuda, name, mock.MagicMock())
-    items = Prefetch(map(lambda at: (at, 6 // at), [3, 0, 2]), torch.device("cuda"))
-    assert next(items) == (3, 2)
-    with pytest.raises(ZeroDivisionError):
-        next(items)
-    assert list(items) == [(2, 3)]
-
-
 @pytest.mark.parametrize("source", [InMemory, list])
 @pytest.mark.parametrize("workers", [0, 1])
 def test_device(source, workers):
@@ -352,3 +345,93 @@ def test_a_data_set_on_a_gpu_is_gathered_without_waiting():
 def test_a_stop_in_a_transform_never_shortens_a_batch():
     dataset = InMemory(molecules(8), lambda graph: next(iter([graph] * (graph.name != "graph 6"))))
     assert_same_value(list(DataLoader(dataset, 4)), list(PygLoader(dataset, 4)))
+
+
+def test_graphs_whose_x_is_nested():
+    graphs = [Data(x=torch.nested.nested_tensor([torch.ones(size) for size in sizes])) for sizes in ((3, 4), (3, 4, 5))]
+    (got,), expected = DataLoader(graphs, 2), Batch.from_data_list(graphs)
+    assert str(got) == str(expected) and got.ptr.tolist() == [0, 2, 5]
+    assert_same_value(got.x.unbind(), expected.x.unbind())
+
+
+def test_a_slice_of_an_on_disk_data_set(tmp_path):
+    dataset = OnDiskDataset(str(tmp_path))
+    dataset.extend(molecules(6))
+    for part, expected in (
+        (dataset[4:], [4, 5]),
+        (Subset(dataset[2:], [3, 0]), [5, 2]),
+        (dataset[[3, 1, 3]], [3, 1, 3]),
+    ):
+        assert next(iter(DataLoader(part, 3))).y.tolist() == expected
+    dataset.close()
+
+
+def add_one(batch):
+    assert batch.num_graphs > 1
+    batch.pos = batch.pos + 1
+    return batch
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"output": "graph_batch"}, {"follow_batch": ["pos"]}, {"pad_to": {"nodes": 6}}]
+)
+def test_pyg_s_transforms_never_take_a_batch_for_one_graph(options):
+    dataset = InMemory([Data(pos=torch.tensor(pos).view(2, 1)) for pos in ([0.0, 2.0], [10.0, 14.0])])
+    (plain,) = DataLoader(dataset, 2, **options)
+    for transform, expected in (
+        (T.Center(), [-1, 1, -2, 2]),
+        (T.Compose([T.Compose([T.Center()]), add_one]), [0, 2, -1, 3]),
+        (type("Renamed", (T.NormalizeScale,), {})(), [-1, 1, -1, 1]),
+    ):
+        loader = DataLoader(dataset, 2, batch_transform=transform, **options)
+        (batch,) = loader
+        assert batch.pos[:4, 0].tolist() == pytest.approx(expected, abs=1e-5) and "each graph" in loader.explain()
+        assert type(batch) is type(plain) and str(batch) == str(plain)
+
+
+def test_pyg_s_transforms_that_are_right_on_a_batch_get_it_whole():
+    transform = T.Compose([T.AddSelfLoops(), T.Constant()])
+    (batch,) = DataLoader([A(), B()], 2, batch_transform=transform)
+    assert_same(batch, transform(Batch.from_data_list([A(), B()])))
+
+
+@pytest.mark.parametrize("output", ["pyg", "graph_batch"])
+def test_an_edge_that_leaves_its_graph_is_never_delivered(output, tmp_path):
+    graphs = collate([A(), B()]).memmap(tmp_path)
+    graphs.edges["edge_index"].values().numpy()[2, 0] = 3  # as a flipped bit in the file would
+    for use in (lambda: list(DataLoader(graphs, output=output)), lambda: graphs.to("meta"), lambda: graphs[[1]]):
+        with pytest.raises(ValueError, match="'edge_index' of graph 1 holds 3"):
+            use()
+
+
+def test_the_default_device_does_not_move_the_loader():
+    graphs = molecules()
+    dataset, expected = collate(graphs), list(PygLoader(graphs, 4))
+    with torch.device("meta"):
+        got, shuffled = list(DataLoader(dataset, 4)), next(iter(DataLoader(dataset, 4, shuffle=True)))
+        parcel = Parcel(dataset._current(), None).bundle()
+    assert_same_value(got, expected)
+    assert shuffled.x.is_cpu and parcel.block.is_cpu
+
+
+def test_copies_to_a_gpu_share_one_stream(monkeypatch):
+    for name in ("Stream", "stream", "current_stream"):
+        monkeypatch.setattr(torch.cuda, name, mock.MagicMock())
+    monkeypatch.setattr(parcels, "_copy_stream", functools.cache(parcels._copy_stream.__wrapped__))
+    for _ in range(3):
+        arrived = parcels._to_gpu(mock.MagicMock(), torch.device("cuda", 0))
+    assert torch.cuda.Stream.call_count == 1
+    arrived.record_stream.assert_called_once_with(torch.cuda.current_stream())
+    torch.cuda.current_stream().wait_stream.assert_called_with(torch.cuda.Stream())
+
+
+def test_only_cuda_gets_a_copy_that_the_host_does_not_wait_for():
+    class Copies(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            waits.append(not (kwargs or {}).get("non_blocking")) if function is torch.Tensor.to else None
+            return function(*args, **(kwargs or {}))
+
+    waits = []
+    with Copies():
+        list(DataLoader([(A(), torch.ones(1))] * 2, 2, device="meta"))
+    assert waits and all(waits)

@@ -1,18 +1,21 @@
 """What workers cost, and what they leave behind."""
 
 import io
+import multiprocessing
 import os
 import signal
 import subprocess
 import sys
+import threading
 import time
 from pathlib import Path
 
 import pytest
 import torch
+from torch_geometric.data import Data
 
-from tdgraph import DataLoader
-from tests.graphs import InMemory, molecule, molecules
+from tdgraph import DataLoader, collate
+from tests.graphs import A, B, InMemory, molecule, molecules
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
@@ -28,7 +31,7 @@ def shared_blocks():
 @pytest.mark.parametrize("source", [list, InMemory])
 def test_one_block_a_batch_with_independent_fields(source):
     before = len(shared_blocks())
-    batches = list(DataLoader(source(molecules(20)), 5, num_workers=1))
+    batches = list(DataLoader(source([molecule(nodes=50) for _ in range(20)]), 5, num_workers=1))
     assert len(shared_blocks()) == before + len(batches)
     batch, weight = batches[0], torch.ones(4, requires_grad=True)
     loss = (batch.x * weight).sum()
@@ -37,6 +40,39 @@ def test_one_block_a_batch_with_independent_fields(source):
     torch.testing.assert_close(weight.grad, batch.x.sum(0))
     torch.save(batch.to_dict(), file := io.BytesIO())
     assert torch.equal(torch.load(io.BytesIO(file.getvalue()))["edge_index"], batch.edge_index)
+
+
+def test_a_small_field_does_not_keep_its_batch_alive():
+    before, graphs = len(shared_blocks()), [molecule(at, nodes=500) for at in range(8)]
+    kept = [(batch.y, batch.ptr, batch.edge_index) for batch in DataLoader(InMemory(graphs), 2, num_workers=1)]
+    assert len(shared_blocks()) == before and kept[-1][0].tolist() == [6, 7]
+
+
+@pytest.mark.parametrize(
+    ("sample", "message"),
+    [
+        (lambda: A(w=torch.ones(2, requires_grad=True)), "'w' requires a gradient"),
+        (lambda: A(lock=threading.Lock()), "'lock' cannot be pickled"),
+        (lambda: (A(), Data(rule=[lambda: 1], num_nodes=1)), "'rule' cannot be pickled"),
+    ],
+)
+def test_what_cannot_leave_a_worker_is_named(sample, message):
+    with pytest.raises(RuntimeError, match=message):
+        list(DataLoader([sample()] * 2, 2, num_workers=1, timeout=60))
+
+
+@pytest.mark.parametrize("source", [list, collate])
+def test_persistent_workers_follow_an_edit(source):
+    dataset = source([A(), B()])
+    loader = DataLoader(dataset, 2, num_workers=1, persistent_workers=True)
+
+    def epoch():
+        return [batch.num_nodes for batch in loader], {child.pid for child in multiprocessing.active_children()}
+
+    first = epoch()
+    assert epoch() == first
+    dataset[0] = B()
+    assert (first[0], epoch()[0]) == ([5], [6])
 
 
 def private_kib(pid):

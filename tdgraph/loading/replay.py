@@ -1,0 +1,179 @@
+"""Resume a sampler that can only be run, not read: note the random states that it draws from, and run it again."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import functools
+import random
+import zlib
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from tdgraph.loading.fetch import Run
+
+MAX_DRAWS = 4096  # states of up to 5 kB. A sampler needs one for each batch if it and the model draw in turns.
+
+
+class Variable(NamedTuple):
+    """A random generator or a count of epochs. Its values compare with ==, and are safe for `weights_only`."""
+
+    get: Callable[[], Any]
+    set: Callable[[Any], Any]
+
+
+def _torch_variable(generator: torch.Generator) -> Variable:
+    return Variable(
+        lambda: generator.get_state().numpy().tobytes(),
+        lambda state: generator.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8)),
+    )
+
+
+def _numpy_variable(get: Callable[[], Any], put: Callable[[Any], Any]) -> Variable:
+    def freeze(state: Any) -> Any:
+        if isinstance(state, dict):
+            return {name: freeze(value) for name, value in state.items()}
+        return (state.tobytes(), state.dtype.str) if isinstance(state, np.ndarray) else state
+
+    def thaw(state: Any) -> Any:
+        if isinstance(state, dict):
+            return {name: thaw(value) for name, value in state.items()}
+        return np.frombuffer(*state) if isinstance(state, tuple) else state
+
+    return Variable(lambda: freeze(get()), lambda state: put(thaw(state)))
+
+
+def _attribute(owner: Any, name: str) -> Variable:
+    return Variable(functools.partial(getattr, owner, name), functools.partial(setattr, owner, name))
+
+
+GLOBAL = {
+    "torch": _torch_variable(torch.default_generator),
+    "numpy": _numpy_variable(functools.partial(np.random.get_state, legacy=False), np.random.set_state),
+    "random": Variable(random.getstate, random.setstate),
+}
+
+
+def _own_variables(sampler: Any, path: str = "") -> Iterator[tuple[str, Variable]]:
+    """Those among the attributes of `sampler`, and of the samplers that it wraps."""
+    for name, value in getattr(sampler, "__dict__", {}).items():
+        where = f"{path}.{name}"
+        if isinstance(value, torch.Generator) and value is not torch.default_generator:
+            yield where, _torch_variable(value)
+        elif isinstance(value, np.random.Generator):
+            yield where, _numpy_variable(*_attribute(value.bit_generator, "state"))
+        elif isinstance(value, np.random.RandomState):
+            yield where, _numpy_variable(functools.partial(value.get_state, legacy=False), value.set_state)
+        elif type(value) is random.Random:
+            yield where, Variable(value.getstate, value.setstate)
+        elif type(value) is int and "epoch" in name:
+            yield where, _attribute(sampler, name)
+        elif "sampler" in (name + type(value).__name__).lower() and where.count(".") < 5:
+            yield from _own_variables(value, where)
+
+
+class Recording:
+    """The batches of a sampler, taken one at a time, with what it takes to get the same ones again.
+
+    Step -1 is the call of `iter`, and step i the drawing of batch i.
+
+    Args:
+        saved: a result of `state`. Then `replay` must come first.
+    """
+
+    def __init__(self, batch_sampler: Iterable[Any], saved: dict[str, Any] | None = None) -> None:
+        self._sampler, self._saved = batch_sampler, saved
+        self._own = dict(_own_variables(batch_sampler))
+        self._variables = self._watched = {**GLOBAL, **self._own}
+        self._draws: list[tuple[int, str, Any]] = []  # what a variable held before a step, where that is news
+        self._left: dict[str, Any] = {}  # what each held after the latest step that changed it
+        self._step, self._checksum = -1, 0
+        # Where the user has not restored a global generator, the sampler goes on with its saved state, apart.
+        now = saved["now"] if saved else {}
+        self._apart = {name: now[name] for name, each in GLOBAL.items() if name in now and each.get() != now[name]}
+        self._batches: Iterator[Any] = iter(()) if saved else self._record(functools.partial(iter, batch_sampler))
+
+    def __iter__(self) -> Recording:
+        return self
+
+    def __next__(self) -> Any:
+        if not self._apart:
+            return self._record(self._take)
+        with self._preserved(self._apart):
+            self._restore(self._apart)
+            try:
+                return self._record(self._take)
+            finally:
+                self._apart = {name: GLOBAL[name].get() for name in self._apart if name in self._watched}
+
+    def _take(self) -> Any:
+        items = next(self._batches)
+        items = list(items) if isinstance(items, Iterator) else items
+        with contextlib.suppress(TypeError, ValueError):
+            numbers = np.array(items)
+            if numbers.ndim == 1 and numbers.dtype.kind in "iu":
+                numbers = numbers.astype(np.int64, copy=False)
+                self._checksum = zlib.crc32(numbers.data, self._checksum)
+                return Run(numbers, checked=False) if type(items) is list else items
+        self._checksum = zlib.crc32(repr(items).encode(), self._checksum)
+        return items
+
+    def _record(self, step: Callable[[], Any]) -> Any:
+        before = [(name, each, each.get()) for name, each in self._watched.items()]
+        result = step()
+        for name, each, value in before:
+            after = each.get()
+            if after != value or (self._step <= 0 and name in self._own):
+                if value != self._left.get(name) and len(self._draws) < MAX_DRAWS:
+                    self._draws.append((self._step, name, value))
+                self._left[name] = after
+        if self._step == 0:
+            self._watch_what_was_used()
+        self._step += 1
+        return result
+
+    def _watch_what_was_used(self) -> None:
+        """Looking at every generator would slow each batch. One that is first used later fails the checksum."""
+        self._watched = {name: self._variables[name] for _, name, _ in self._draws if name in self._variables}
+
+    def _restore(self, values: dict[str, Any]) -> None:
+        for name in values.keys() & self._variables.keys():
+            self._variables[name].set(values[name])
+
+    @contextlib.contextmanager
+    def _preserved(self, names: Iterable[str]) -> Iterator[None]:
+        before = {name: GLOBAL[name].get() for name in names}
+        try:
+            yield
+        finally:
+            self._restore(before)
+
+    def peek(self) -> list[Any] | None:
+        """The batches to come, if the sampler gave them as a list."""
+        return list(copy.copy(self._batches)) if type(self._batches) is type(iter([])) else None
+
+    def state(self) -> dict[str, Any]:
+        now = {name: each.get() for name, each in self._variables.items() if name in self._watched or name in self._own}
+        return {"steps": self._step, "draws": list(self._draws), "now": now | self._apart, "checksum": self._checksum}
+
+    def replay(self) -> tuple[list[Any], bool]:
+        """Run the sampler to where it was. Returns its batches so far, and whether they are those of then."""
+        assert self._saved is not None
+        saved, batches = self._saved, []
+        values: dict[int, dict[str, Any]] = {}
+        for step, name, value in saved["draws"]:
+            values.setdefault(step, {})[name] = value
+        with self._preserved(GLOBAL), contextlib.suppress(StopIteration):
+            self._restore(values.get(-1, {}))
+            self._batches = iter(self._sampler)
+            for step in range(saved["steps"]):
+                self._restore(values.get(step, {}))
+                batches.append(self._take())
+        self._restore({name: value for name, value in saved["now"].items() if name not in GLOBAL})
+        self._step, self._draws = len(batches), list(saved["draws"])
+        if batches:
+            self._watch_what_was_used()
+        return batches, saved["checksum"] in (self._checksum, None)

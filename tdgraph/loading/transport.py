@@ -1,0 +1,49 @@
+"""What a worker sends to the main process."""
+
+from __future__ import annotations
+
+import pickle
+from multiprocessing.reduction import ForkingPickler
+from typing import Any
+
+from torch import Tensor
+from torch.utils.data import get_worker_info
+
+from tdgraph.loading.collater import leaves, map_leaves
+from tdgraph.loading.parcel import Parcel
+from tdgraph.packed.model import field_name
+
+
+class _Pickled:
+    """Unpickles as `value`. A worker's queue pickles on a thread of its own, where an error would be a hang."""
+
+    def __init__(self, value: Any) -> None:
+        self.pickled = bytes(ForkingPickler.dumps(value))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return pickle.loads, (self.pickled,)
+
+
+def for_transport(fetched: Any) -> Any:
+    """In a worker, put each parcel in one block of shared memory. torch would take one for each tensor."""
+    if get_worker_info() is None:
+        return fetched
+    fetched = map_leaves(lambda value: value.bundle(shared=True) if isinstance(value, Parcel) else value, fetched)
+    try:
+        return _Pickled(fetched)
+    except Exception as error:
+        raise RuntimeError(f"{_culprit(fetched)}. Change that, or use num_workers=0.") from error
+
+
+def _culprit(fetched: Any) -> str:
+    for parcel in leaves(fetched):
+        for key, column in parcel.packed.columns.items() if isinstance(parcel, Parcel) else ():
+            if isinstance(column, Tensor):
+                if column.requires_grad:
+                    return f"{field_name(key)} requires a gradient, which cannot reach back into a worker"
+                continue
+            try:
+                ForkingPickler.dumps(column)
+            except Exception:
+                return f"{field_name(key)} cannot be pickled, so it cannot leave a worker"
+    return "A part of the batch cannot be pickled, so it cannot leave a worker"
