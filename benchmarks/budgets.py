@@ -22,7 +22,7 @@ def run(datasets, settings):
             assert sorted(itertools.chain(*sampler)) == list(range(len(dataset)))
             fills.append(torch.stack([lengths[batch].sum() / BUDGET for batch in sampler][:-1]).mean())
         fills = torch.stack(fills)
-        table.rows.append(
+        table.add(
             {"data set": datasets.label(name), "mean": f"{fills.mean():.1%}", "worst epoch": f"{fills.min():.1%}"}
         )
     yield table
@@ -39,4 +39,4 @@ def run(datasets, settings):
         name: 1000 * each
         for name, each in settings.compare({"plan": plan, "randperm": lambda: torch.randperm(count)}, 5).items()
     }
-    yield Table(f"Planning an epoch of {count:,} graphs (ms)", [{**ms, "ratio": times(ms["plan"] / ms["randperm"])}])
+    yield Table(f"Planning an epoch of {count:,} graphs (ms)").add({**ms, "ratio": times(ms["plan"] / ms["randperm"])})

@@ -79,15 +79,15 @@ class Datasets:
     def label(self, name):
         return name if self.is_real(name) else f"like {name}"
 
-    def open(self, name):
-        """A new object each time, so that PyG has cached none of its graphs."""
-        dataset = InMemoryDataset()
+    def open(self, name, count=None):
+        """At most `count` graphs. A new object each time, so that PyG has cached none of them."""
+        dataset, count = InMemoryDataset(), 160 if self.quick else count
         if not self.is_real(name):
-            if name not in self._generated:
-                self._generated[name] = dataset.collate(_generate(name, 160 if self.quick else SHAPES[name][0]))
-            dataset.data, dataset.slices = self._generated[name]
+            if (name, count) not in self._generated:
+                self._generated[name, count] = dataset.collate(_generate(name, count or SHAPES[name][0]))
+            dataset.data, dataset.slices = self._generated[name, count]
         elif (path := self.root / f"{name}.pt").exists():
             dataset.load(str(path))
         else:
             dataset = (MoleculeNet if name in MoleculeNet.names else TUDataset)(str(self.root), name)
-        return dataset[:160] if self.quick else dataset
+        return dataset[:count] if count else dataset

@@ -34,7 +34,8 @@ def beside_pyg(datasets, settings, folder):
     theirs, memory, ours = ms.values()
     row = {**ms, "gain": times(theirs / ours), "over memory": times(ours / memory)}
     sqlite.close()
-    return Table(f"Loading {datasets.label('hiv')} from disk (ms a batch of 128)", [row], {"from disk": theirs / ours})
+    title = f"Loading {datasets.label('hiv')} from disk (ms a batch of 128)"
+    return Table(title, {"from disk": theirs / ours}).add(row)
 
 
 def write(path, count):
@@ -62,16 +63,18 @@ def at_scale(settings, folder):
         first = seconds(drain(loader)) / len(loader)
         batches[count] = drain(loader)
         gigabytes = sum(each.stat().st_size for each in path.iterdir()) / 1e9
-        table.rows.append(
+        table.add(
             {"graphs": f"{count:,}", "GB": gigabytes, "writing, s": spent, "peak private MiB": peak}
             | {"opening, ms": 1000 * opened, "ms a batch, first epoch": 1000 * first}
         )
-    for row, (count, each) in zip(table.rows, settings.compare(batches, rounds=3).items()):
-        row["later"] = 1000 * each / -(-count // 128)
-    return table
+    yield table
+    table = Table("The same molecules, in later epochs")
+    for count, each in settings.compare(batches, rounds=3).items():
+        table.add({"graphs": f"{count:,}", "ms a batch": 1000 * each / -(-count // 128)})
+    yield table
 
 
 def run(datasets, settings):
     with tempfile.TemporaryDirectory(dir=settings.out) as folder:
         yield beside_pyg(datasets, settings, Path(folder))
-        yield at_scale(settings, Path(folder))
+        yield from at_scale(settings, Path(folder))

@@ -1,14 +1,16 @@
 """Pooling, loading and training on a CUDA device. Without `--root` it needs no data files."""
 
+import dataclasses
+
 import torch
 import torch_geometric
 from torch_geometric.loader import DataLoader as PygLoader
 
 import tdgraph
 from benchmarks import pooling
-from benchmarks.data import offsets, sizes
+from benchmarks.data import Datasets, offsets, sizes
 from benchmarks.loading import per_batch
-from benchmarks.timing import Table, assert_same, drain, times
+from benchmarks.timing import Once, Table, assert_same, drain, times, within
 from benchmarks.training import Model, plain_trainer, trainer
 from tdgraph import BudgetSampler, DataLoader, GraphBatch, ops
 
@@ -19,21 +21,42 @@ def shapes(settings):
     return {"even": even, "skewed": torch.cat([even[: count // 8], torch.tensor([25 * count]), even[: count // 8]])}
 
 
-def bandwidth(settings, device):
+def against_peers(datasets, settings, device):
+    cells = {
+        f"{label} × {width}": (lengths, width)
+        for label, lengths in shapes(settings).items()
+        for width in (1, 3, 64, 256)
+    }
+    return pooling.tabulate("Pooling on the GPU, forward and backward (µs)", cells, settings, device)
+
+
+def reductions(lengths, width, device):
+    x, ptr = torch.randn(int(lengths.sum()), width, device=device), offsets(lengths).to(device)
+    return x, ptr, {name: lambda name=name: ops.segment_reduce(x, ptr, name) for name in ("sum", "max")}
+
+
+def bandwidth(datasets, settings, device):
     table = Table("Pooling large inputs, forward: bytes moved a second, as a share of a copy's")
     for label, lengths in shapes(settings).items():
         for width in (1, 3, 64, 256):
-            ptr = offsets(lengths.repeat(max(settings.pick(128, 1) // width, 1))).to(device)
-            x = torch.randn(int(ptr[-1]), width, device=device)
-            calls = {name: lambda x=x, ptr=ptr, name=name: ops.segment_reduce(x, ptr, name) for name in ("sum", "max")}
+            repeated = lengths.repeat(max(settings.pick(128, 1) // width, 1))
+            small = reductions(pooling.shrink(repeated, pooling.PROBE_STEP), width, device)[2]
+            x, ptr, calls = reductions(repeated, width, device)
+            calls = {name: calls[name] for name in small if settings.probe(small[name], pooling.PROBE_STEP) is None}
+            for name, call in calls.items():
+                expected = pooling.reference(name, x.double(), repeated)
+                assert (call() - expected).norm() <= 1e-5 * expected.norm(), (name, label, width)
             measured = settings.compare({"copy": x.clone, **calls})
             moved, rate = x.nbytes + ptr.nbytes + 4 * width * len(ptr), 2 * x.nbytes / measured.pop("copy")
-            shares = {name: f"{moved / each / rate:.0%}" for name, each in measured.items()}
-            table.rows.append({"sizes": label, "width": width, "copy, GB/s": rate / 1e9, **shares})
+            shares = dict.fromkeys(small, "skipped")
+            for name, each in measured.items():
+                shares[name] = f"{moved / each / rate:.0%}" + " (once)" * isinstance(each, Once)
+            table.add({"sizes": label, "width": width, "copy, GB/s": rate / 1e9, **shares})
     return table
 
 
-def loading(dataset, settings, device):
+def loading(datasets, settings, device):
+    dataset = datasets.open("hiv", 16_384)
     theirs = PygLoader(dataset, 1024, shuffle=True)
     pinned = PygLoader(dataset, 1024, shuffle=True, pin_memory=True, num_workers=2, persistent_workers=True)
     ours = {
@@ -52,12 +75,27 @@ def loading(dataset, settings, device):
     ms = per_batch(settings.compare(epochs | {name: drain(each) for name, each in ours.items()}, rounds=3), theirs)
     gains = {name: ms["PyG"] / ms[name] for name in ours}
     peers = {name: ms[name] for name in epochs}
-    rows = [{"data set": name, **peers, "tdgraph": ms[name], "gain": times(gains[name])} for name in ours]
-    return Table("Loading to the device (ms a batch of 1,024 molecules)", rows, gains)
+    table = Table("Loading to the device (ms a batch of 1,024 molecules)", gains)
+    for name in ours:
+        table.add({"data set": name, **peers, "tdgraph": ms[name], "gain": times(gains[name])})
+    return table
 
 
-def training(dataset, settings, device, **compile_options):
+def training(datasets, settings, device):
+    table, dataset = Table("Training a GIN of 4 layers of 128 (ms an epoch)"), datasets.open("hiv", 8192)
     graphs, model = GraphBatch.from_pyg(dataset).to(device), Model(dataset.num_features, 128, 4)
+    theirs, eager = (plain_trainer(library, model, dataset, 128, device) for library in (torch_geometric, tdgraph))
+
+    def add(label, ours, warm):
+        measured = settings.compare({"PyG": theirs, "tdgraph": ours}, rounds=3, warm=warm)
+        ms = {name: 1000 * each for name, each in measured.items()}
+        table.gains[label] = ms["PyG"] / ms["tdgraph"]
+        table.add({"tdgraph's way": label, **ms, "gain": times(table.gains[label])})
+
+    # Later losses drift apart, since a GPU adds the messages in no fixed order.
+    torch.testing.assert_close(eager()[0], theirs()[0], rtol=1e-3, atol=0)
+    add("eager", eager, warm=True)
+
     # As many graphs a step as PyG's 128, on average.
     nodes, edges = (int(130 * total / len(graphs)) for total in (graphs.num_nodes, graphs.num_edges))
     sampler = BudgetSampler(graphs, nodes - 1, edges, 191, shuffle=True)
@@ -67,31 +105,33 @@ def training(dataset, settings, device, **compile_options):
         errors = own.errors(batch, lambda h, *_: ops.segment_reduce(h, batch.ptr, "mean"))
         return (errors * batch.graph_mask).sum() / batch.graph_mask.sum()
 
-    compiled, padded = torch.compile(loss, fullgraph=True, dynamic=False, **compile_options), next(iter(loader))
+    options = {"mode": "reduce-overhead"} if device == "cuda" else {"backend": "aot_eager"}
+    compiled, padded = torch.compile(loss, fullgraph=True, dynamic=False, **options), next(iter(loader))
     real = GraphBatch.from_pyg(padded)[padded.graph_mask].to_pyg()
     expected = model.to(device).errors(real, torch_geometric.nn.global_mean_pool).mean()
     torch.testing.assert_close(compiled(model, padded).detach().clone(), expected, rtol=1e-3, atol=1e-3)
-    epochs = {
-        "PyG": plain_trainer(torch_geometric, model, dataset, 128, device),
-        "tdgraph, eager": plain_trainer(tdgraph, model, dataset, 128, device),
-        "tdgraph": trainer(model, loader, compiled, device),
-    }
-    ms = {name: 1000 * each for name, each in settings.compare(epochs, rounds=3).items()}
-    gain = ms["PyG"] / ms["tdgraph"]
-    return Table(
-        "Training a GIN with CUDA graphs (ms an epoch)", [{**ms, "gain": times(gain)}], {"4 layers of 128": gain}
-    )
+    add("fixed shapes, CUDA graphs", trainer(model, loader, compiled, device), warm=False)
+    return table
 
 
-def run(datasets, settings, device="cuda"):
+# Each part, the seconds of its process, and the limit for a contender in a row. The rest of five minutes is start-up.
+PARTS = {
+    "pooling": (against_peers, 105, 0.1),
+    "bandwidth": (bandwidth, 35, 0.1),
+    "loading": (loading, 45, 3),
+    "training": (training, 95, 4),
+}
+
+
+def measure(part, datasets, settings, device, threads):
     """The tests give the CPU as `device`, so that this code runs where no GPU is."""
-    cells = {
-        f"{label} × {width}": (lengths, width)
-        for label, lengths in shapes(settings).items()
-        for width in (1, 3, 64, 256)
-    }
-    yield pooling.tabulate("Pooling on the GPU, forward and backward (µs)", cells, settings, device)
-    yield bandwidth(settings, device)
-    yield loading(datasets.open("hiv"), settings, device)
-    options = {"mode": "reduce-overhead"} if device == "cuda" else {"backend": "aot_eager"}
-    yield training(datasets.open("hiv"), settings, device, **options)
+    function, _, limit = PARTS[part]
+    torch.set_num_threads(threads)
+    torch.manual_seed(0)
+    return function(datasets, dataclasses.replace(settings, limit=limit), device)
+
+
+def run(datasets, settings, parts=PARTS, device="cuda"):
+    arguments = Datasets(datasets.root, datasets.quick), settings, device, torch.get_num_threads()
+    for part in parts:
+        yield within(PARTS[part][1] * settings.patience, f"gpu.{part}", measure, part, *arguments)

@@ -47,7 +47,7 @@ def later_epochs(datasets, settings):
             ms = per_batch(settings.compare(contenders, rounds=3 if len(dataset) > 10_000 else 7, least=0.3), ours)
             gain, label = ms["PyG"] / ms["tdgraph"], datasets.label(name)
             ratios = {"gain": times(gain), "over floor": times(ms["tdgraph"] / ms["floor"])}
-            table.rows.append({"data set": label, "batch": size, **ms, **ratios})
+            table.add({"data set": label, "batch": size, **ms, **ratios})
             if size == 128:
                 table.gains[label] = gain
     return table
@@ -61,7 +61,7 @@ def first_epochs(datasets, settings):
             dataset = datasets.open(name)
             measured[label] = seconds(lambda: drain(kind(dataset, 128, shuffle=True))())  # noqa: B023
         ms = per_batch(measured, DataLoader(dataset, 128))
-        table.rows.append({"data set": datasets.label(name), **ms, "gain": times(ms["PyG"] / ms["tdgraph"])})
+        table.add({"data set": datasets.label(name), **ms, "gain": times(ms["PyG"] / ms["tdgraph"])})
     return table
 
 
@@ -77,7 +77,7 @@ def other_paths(datasets, settings):
     for label, (dataset, options) in cases.items():
         theirs, ours = loaders(dataset, 128, **options)
         ms = per_batch(settings.compare({"PyG": drain(theirs), "tdgraph": drain(ours)}, rounds=3), ours)
-        table.rows.append({"source": label, **ms, "gain": times(ms["PyG"] / ms["tdgraph"])})
+        table.add({"source": label, **ms, "gain": times(ms["PyG"] / ms["tdgraph"])})
         table.gains[label] = ms["PyG"] / ms["tdgraph"]
     return table
 

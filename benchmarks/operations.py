@@ -48,7 +48,7 @@ def run(datasets, settings):
             cases = {"index into the data set": indexing(GraphBatch.from_pyg(dataset)), **cases}
         for name, (peer, own) in cases.items():
             us = {key: 1e6 * each for key, each in settings.compare({"peer": peer, "tdgraph": own}).items()}
-            table.rows.append({"operation": name, "graphs": size, **us, "gain": times(us["peer"] / us["tdgraph"])})
+            table.add({"operation": name, "graphs": size, **us, "gain": times(us["peer"] / us["tdgraph"])})
             if size == 128 and name in ("index into the data set", "half the graphs, as a Batch", "to_data_list"):
                 table.gains[name] = us["peer"] / us["tdgraph"]
     table.note = (

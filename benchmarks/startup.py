@@ -67,5 +67,5 @@ def run(datasets, settings):
         for label, library in list(cases.items())[settings.pick(0, 2) :]:
             command = [sys.executable, "-c", SCRIPT, library, path]
             printed = subprocess.check_output(command, env=env, cwd=Path(__file__).parents[1])
-            table.rows.append({"loader": label, **json.loads(printed)})
+            table.add({"loader": label, **json.loads(printed)})
     yield table

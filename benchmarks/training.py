@@ -61,7 +61,7 @@ def run(datasets, settings):
         torch.testing.assert_close(epochs["tdgraph"](), epochs["PyG"](), rtol=1e-4, atol=0)
         ms = {name: 1000 * each for name, each in settings.compare(epochs, rounds=3).items()}
         label = f"{layers} layers of {hidden}"
-        table.rows.append({"model": label, "batch": size, **ms, "gain": times(ms["PyG"] / ms["tdgraph"])})
+        table.add({"model": label, "batch": size, **ms, "gain": times(ms["PyG"] / ms["tdgraph"])})
         if size == 128:
             table.gains[label] = ms["PyG"] / ms["tdgraph"]
     yield table
