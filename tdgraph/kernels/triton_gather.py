@@ -1,8 +1,8 @@
 """The gather of gather.py on a GPU: one small upload and one launch for all columns, and the host never waits.
 
 A *job* is one lane of a column, or the numbering of one set. The grid is segments x jobs x shares; the shares
-of a segment take its blocks in turn, so that one large graph does not set the time. Indices are not checked
-here, since nobody could read the result without waiting.
+of a segment take its blocks in turn, so that one large graph does not set the time. Jobs that do not fit one
+grid take further launches. Indices are not checked here, since nobody could read the result without waiting.
 """
 
 from __future__ import annotations
@@ -17,6 +17,8 @@ from tdgraph.kernels import gather
 
 BLOCK = 512
 MAX_SHARES = 64
+MAX_AXIS = 65_535  # of a CUDA grid, after the first
+MAX_PROGRAMS = 2**31 - 1  # Triton's launcher counts them in an int32
 COLUMN, OUT, SET, LANE, ITEMS, PIECES, SIZE, OUT_SIZE, TARGET, MARKERS = map(tl.constexpr, range(10))  # a job
 JOB = tl.constexpr(10)
 ADDRESS, LANE_STRIDE, ROW_STRIDE, ITEM_STRIDE, ROWS = map(tl.constexpr, range(5))
@@ -121,8 +123,11 @@ def copy(
     table = host.to(device, non_blocking=True)
     if len(jobs) and ptrs.shape[1] > 1:
         longest = (np.diff(ptrs).max(1)[jobs[:, SET.value]] * jobs[:, ITEMS.value]).max()
-        grid = ptrs.shape[1] - 1, len(jobs), int(np.clip(longest // (8 * BLOCK), 1, MAX_SHARES))
+        segments, shares = ptrs.shape[1] - 1, int(np.clip(longest // (8 * BLOCK), 1, MAX_SHARES))
+        step = min(MAX_AXIS, MAX_PROGRAMS // (segments * shares))
         with torch.cuda.device_of(table):
-            gather_kernel[grid](table, *ends[:3], len(ptrs), len(columns), where.shape[1], BLOCK)
+            for first in range(0, len(jobs), step):
+                grid, jobs_at = (segments, min(step, len(jobs) - first), shares), ends[1] + first * JOB.value
+                gather_kernel[grid](table, ends[0], jobs_at, ends[2], len(ptrs), len(columns), where.shape[1], BLOCK)
     # Through `data`, so that each has a version counter of its own.
     return [row.data for row in table[: ends[0]].view(ptrs.shape)], 0

@@ -6,7 +6,10 @@ it. No piece has 2 * TILE rows or more, and short segments are never cut. A prog
 of [G, R rows, C lanes]. Heads write to the output and tails to a scratch buffer, and a second launch merges
 them in a fixed order. There are no atomics, and the grid depends on shapes alone, so the host never waits.
 
-Rows of fewer than four columns are read PACK at a time, as one aligned row of PACK * F lanes.
+Rows of fewer than four columns are read PACK at a time, as one aligned row of PACK * F lanes. For wider rows,
+the width F is `units * UNIT`, and only UNIT is compiled in: it says how rows are aligned, which wide loads need.
+Triton makes a constant of an argument that is 1, so a narrow row, which is one unit, has a constant width.
+
 Every offset is clamped to the input before it is used. No mask is made of a scalar comparison and a block,
 since Triton 3.9's interpreter gives that an integer type. Triton reads a kernel's annotations too, and refuses
 `typing.Any` on Python 3.10, so they name Triton's own types.
@@ -27,6 +30,7 @@ from tdgraph.kernels import stats as names
 from tdgraph.kernels.stats import Stats, accumulator, check_offsets
 
 TILE = tl.constexpr(256)
+MAX_AXIS = 65_535  # of a CUDA grid, after the first
 MERGE_TILES = tl.constexpr(8)  # tiles that one merging program looks at
 SUM, MEAN, MAX, MIN, MAX_TIES, MIN_TIES, CENTRE, VAR, SUMEXP, DOT = map(tl.constexpr, range(names.COUNT))
 BUILDS_ON = tl.constexpr(names.BUILDS_ON)
@@ -69,12 +73,21 @@ def _pieces(ptr: tl.tensor, B: tl.tensor, N: tl.tensor, tiles: tl.tensor, G: tl.
 
 
 @triton.jit
+def _lanes(PACK: tl.constexpr, C: tl.constexpr) -> tl.tensor:
+    """This program's C lanes. The blocks of a row are numbered through the grid's second and third axes."""
+    lane = tl.arange(0, C)
+    if PACK == 1:  # a packed row is one block
+        lane = (tl.program_id(2).to(tl.int64) * tl.num_programs(1) + tl.program_id(1)) * C + lane
+    return lane
+
+
+@triton.jit
 def _block(
     start: tl.tensor,
     stop: tl.tensor,
     done: tl.tensor,
     lane: tl.tensor,
-    F: tl.constexpr,
+    F: tl.tensor,
     PACK: tl.constexpr,
     R: tl.constexpr,
 ) -> tl.tuple:
@@ -101,7 +114,7 @@ def _read(
 
 
 @triton.jit
-def _total(block: tl.tensor, lane: tl.tensor, F: tl.constexpr, PACK: tl.constexpr) -> tl.tensor:
+def _total(block: tl.tensor, lane: tl.tensor, F: tl.tensor, PACK: tl.constexpr) -> tl.tensor:
     """[G, R, C] -> [G, C]: each lane gets the sum of its column."""
     total = tl.sum(block, 1)
     if PACK > 1:
@@ -111,7 +124,7 @@ def _total(block: tl.tensor, lane: tl.tensor, F: tl.constexpr, PACK: tl.constexp
 
 
 @triton.jit
-def _greatest(block: tl.tensor, lane: tl.tensor, F: tl.constexpr, PACK: tl.constexpr) -> tl.tensor:
+def _greatest(block: tl.tensor, lane: tl.tensor, F: tl.tensor, PACK: tl.constexpr) -> tl.tensor:
     """As `_total`, for the maximum. `tl.max` skips NaN, so those are summed beside it."""
     top = tl.max(tl.where(block == block, block, -INF), 1)
     if PACK > 1:
@@ -147,12 +160,14 @@ def _put(
             tl.store(outs[stat] + offsets, value, mask)
 
 
-@triton.jit(do_not_specialize=["B", "N", "tiles"])
+@triton.jit(do_not_specialize=["B", "N", "tiles"], do_not_specialize_on_alignment=["units"])
 def reduce_kernel(
     x: tl.tensor, weight: tl.tensor, ptr: tl.tensor, outs: tl.tuple, tails: tl.tensor, owners: tl.tensor,
     B: tl.tensor, N: tl.tensor, tiles: tl.tensor,
-    WANT: tl.constexpr, F: tl.constexpr, PACK: tl.constexpr, G: tl.constexpr, R: tl.constexpr, C: tl.constexpr,
+    WANT: tl.constexpr, units: tl.tensor, UNIT: tl.constexpr,
+    PACK: tl.constexpr, G: tl.constexpr, R: tl.constexpr, C: tl.constexpr,
 ) -> None:  # fmt: skip
+    F = units * UNIT
     wide: tl.constexpr = tails.dtype.element_ty
     is_tail, tile, segment, start, stop, first, head_end, _last = _pieces(ptr, B, N, tiles, G)
     real = (segment >= 0) & (segment < B)
@@ -160,8 +175,8 @@ def reduce_kernel(
     filled = stop > start
     if is_tail:
         owner = tl.where(filled & (start == head_end), segment, -1)
-        tl.store(owners + tile, owner, tile < tl.where(tl.program_id(1) == 0, tiles, 0))
-    lane = tl.program_id(1) * C + tl.arange(0, C)
+        tl.store(owners + tile, owner, tile < tl.where(tl.program_id(1) + tl.program_id(2) == 0, tiles, 0))
+    lane = _lanes(PACK, C)
     steps = tl.max(tl.where(filled, (stop + PACK - 1) // PACK - start // PACK, 0))
     stop = tl.where(filled, stop, 0)
     ragged = tl.max(stop) > N // PACK * PACK
@@ -176,7 +191,8 @@ def reduce_kernel(
     pivot = tl.zeros((G, 1, C), wide)
     if WANT[VAR]:
         known = filled[:, None, None] & (lane < F * PACK)[None, None, :]
-        pivot = tl.load(x + first[:, None, None] * F + (lane % F)[None, None, :], known, 0).to(wide)
+        column = (lane % F if PACK > 1 else lane)[None, None, :]
+        pivot = tl.load(x + first[:, None, None] * F + column, known, 0).to(wide)
 
     # Whatever is not wanted is never stored, and the compiler drops it.
     sums, shifted, dots, highs, lows = zeros, zeros, zeros, zeros - INF, zeros - INF
@@ -237,7 +253,7 @@ def _partials(
     place: tl.tuple,
     piece: tl.tensor,
     mask: tl.tensor,
-    F: tl.constexpr,
+    F: tl.tensor,
 ) -> tl.tensor:
     """`stat` of a segment's pieces: piece 0 is its head."""
     head, tile, lane, size = place
@@ -249,7 +265,7 @@ def _partials(
 def _merged(
     stat: tl.constexpr, base: tl.constexpr, merged_base: tl.tensor,
     outs: tl.tuple, tails: tl.tensor, place: tl.tuple, rows: tl.tuple,
-    F: tl.constexpr, R: tl.constexpr, C: tl.constexpr,
+    F: tl.tensor, R: tl.constexpr, C: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """`stat` of a whole segment, [1, C]. `merged_base` is its `base`, the statistic that `stat` builds on."""
     first, head_end, last = rows
@@ -293,7 +309,7 @@ def _merged(
 @triton.jit
 def _merge(
     base: tl.constexpr, WANT: tl.constexpr, outs: tl.tuple, tails: tl.tensor, place: tl.tuple, rows: tl.tuple,
-    F: tl.constexpr, R: tl.constexpr, C: tl.constexpr,
+    F: tl.tensor, R: tl.constexpr, C: tl.constexpr,
 ) -> None:  # fmt: skip
     """Merge `base` and the statistics that build on it, which need the head's `base` before it changes."""
     lane = tl.reshape(place[2], (1, C))
@@ -307,15 +323,16 @@ def _merge(
     tl.store(outs[base] + place[0] + lane, merged, lane < F)
 
 
-@triton.jit(do_not_specialize=["B", "N", "tiles"])
+@triton.jit(do_not_specialize=["B", "N", "tiles"], do_not_specialize_on_alignment=["units"])
 def merge_kernel(
     ptr: tl.tensor, outs: tl.tuple, tails: tl.tensor, owners: tl.tensor, B: tl.tensor, N: tl.tensor, tiles: tl.tensor,
-    WANT: tl.constexpr, F: tl.constexpr, R: tl.constexpr, C: tl.constexpr,
+    WANT: tl.constexpr, units: tl.tensor, UNIT: tl.constexpr, R: tl.constexpr, C: tl.constexpr,
 ) -> None:  # fmt: skip
     """`owners[tile]` is the segment whose first tail lies in that tile, or -1."""
+    F = units * UNIT
     tile = tl.program_id(0).to(tl.int64) * MERGE_TILES
     end = tl.minimum(tile + MERGE_TILES, tiles)
-    lane = (tl.program_id(1) * C + tl.arange(0, C))[None, None, :]
+    lane = _lanes(1, C)[None, None, :]
     while tile < end:
         segment = tl.load(owners + tile)
         if segment >= 0:
@@ -338,17 +355,19 @@ def _row(tensors: tl.tuple, stat: tl.constexpr, needed: tl.constexpr, place: tl.
     return row
 
 
-@triton.jit(do_not_specialize=["B", "N", "tiles"])
+@triton.jit(do_not_specialize=["B", "N", "tiles"], do_not_specialize_on_alignment=["units"])
 def spread_kernel(
     out: tl.tensor, x: tl.tensor, weight: tl.tensor, ptr: tl.tensor, stats: tl.tuple, grads: tl.tuple,
     B: tl.tensor, N: tl.tensor, tiles: tl.tensor,
-    WANT: tl.constexpr, F: tl.constexpr, PACK: tl.constexpr, G: tl.constexpr, R: tl.constexpr, C: tl.constexpr,
+    WANT: tl.constexpr, units: tl.tensor, UNIT: tl.constexpr,
+    PACK: tl.constexpr, G: tl.constexpr, R: tl.constexpr, C: tl.constexpr,
 ) -> None:  # fmt: skip
+    F = units * UNIT
     wide: tl.constexpr = grads[0].dtype.element_ty
     _is_tail, _tile, segment, start, stop, first, _head_end, last = _pieces(ptr, B, N, tiles, G)
     filled = stop > start
     real = (filled & (segment >= 0) & (segment < B))[:, None, None]
-    lane = tl.program_id(1) * C + tl.arange(0, C)
+    lane = _lanes(PACK, C)
     steps = tl.max(tl.where(filled, (stop + PACK - 1) // PACK - start // PACK, 0))
     stop = tl.where(filled, stop, 0)
     ragged = tl.max(stop) > N // PACK * PACK
@@ -390,6 +409,13 @@ def spread_kernel(
         done += R
 
 
+def _units(width: int, itemsize: int) -> dict[str, int]:
+    unit = width if width < 4 else math.gcd(width, 16 // itemsize)
+    if width >= 2**31:  # `units * UNIT` has the type of `units`, and this makes that int64
+        unit = 1
+    return {"units": width // unit, "UNIT": unit}
+
+
 @functools.cache
 def block_shape(width: int, itemsize: int) -> dict[str, int]:
     """A block of 16 bytes a thread for 4 warps, about as tall as a small graph."""
@@ -398,18 +424,26 @@ def block_shape(width: int, itemsize: int) -> dict[str, int]:
     lanes = min(triton.next_power_of_2(width * pack), 16 * vector)
     elements = min(256 * vector, 1024)
     rows = min(max(32 // pack, 1), elements // lanes)
-    return {"F": width, "PACK": pack, "G": elements // (rows * lanes), "R": rows, "C": lanes}
+    return {**_units(width, itemsize), "PACK": pack, "G": elements // (rows * lanes), "R": rows, "C": lanes}
 
 
-def merge_shape(width: int) -> dict[str, int]:
+@functools.cache
+def merge_shape(width: int, itemsize: int) -> dict[str, int]:
     """Tall and narrow, so that many programs share one long segment."""
     lanes = min(triton.next_power_of_2(width), 16)
-    return {"F": width, "R": min(1024 // lanes, 256), "C": lanes}
+    return {**_units(width, itemsize), "R": min(1024 // lanes, 256), "C": lanes}
 
 
-def _grid(segments: int, tiles: int, shape: dict[str, int]) -> tuple[int, int]:
+def _across(width: int, lanes: int) -> tuple[int, int]:
+    """The grid's second and third axes, for `_lanes`. Blocks beyond the row's end are masked."""
+    blocks = -(-width // lanes)
+    layers = -(-blocks // MAX_AXIS)
+    return -(-blocks // layers), layers
+
+
+def _grid(segments: int, tiles: int, width: int, shape: dict[str, int]) -> tuple[int, int, int]:
     group = shape["G"]
-    return -(-tiles // group) + -(-(segments + 2) // group), -(-shape["F"] * shape["PACK"] // shape["C"])
+    return -(-tiles // group) + -(-(segments + 2) // group), *_across(width, shape["C"])
 
 
 def _slots(tensors: Stats, filler: Tensor) -> tuple[Tensor, ...]:
@@ -432,10 +466,10 @@ def reduce(x: Tensor, ptr: Tensor, want: Sequence[int], weight: Tensor | None = 
     owners = x.new_empty(max(tiles, 1), dtype=torch.int64)
     shared = ptr, _slots(outs, tails), tails, owners, segments, rows, tiles, flags
     with torch.cuda.device_of(x):
-        reduce_kernel[_grid(segments, tiles, shape)](x, x if weight is None else weight, *shared, **shape)
+        reduce_kernel[_grid(segments, tiles, width, shape)](x, x if weight is None else weight, *shared, **shape)
         if tiles > 1:
-            shape = merge_shape(width)
-            merge_kernel[-(-tiles // MERGE_TILES.value), -(-width // shape["C"])](*shared, **shape)
+            shape = merge_shape(width, tails.element_size())
+            merge_kernel[(-(-tiles // MERGE_TILES.value), *_across(width, shape["C"]))](*shared, **shape)
     return outs
 
 
@@ -457,7 +491,7 @@ def spread(
     tiles, block, filler = -(-rows // TILE.value), block_shape(width, out.element_size()), next(iter(grads.values()))
     inputs = (out if tensor is None else tensor for tensor in (x, weight))
     with torch.cuda.device_of(out):
-        spread_kernel[_grid(segments, tiles, block)](
+        spread_kernel[_grid(segments, tiles, width, block)](
             out,
             *inputs,
             ptr,

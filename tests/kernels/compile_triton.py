@@ -2,9 +2,10 @@
 
     python tests/kernels/compile_triton.py 90
 
-prints one JSON line a kernel, with its registers, its spills and the widths of its loads in bits.
+prints one JSON line a launch, with the kernel's hash, its registers, its spills and the widths of its loads in bits.
 """
 
+import functools
 import json
 import re
 import subprocess
@@ -31,6 +32,7 @@ class AbsentGpu:
         return 0
 
 
+@functools.cache
 def describe(compiled):
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(compiled.asm["cubin"])
@@ -39,6 +41,7 @@ def describe(compiled):
     ptx = compiled.asm["ptx"]
     loads = re.findall(r"ld\.global(?:\.\w+)*?(?:\.v(\d))?\.[bfus](\d+)\s", ptx)
     return {
+        "hash": compiled.hash,
         "registers": int(re.search(r"REG:(\d+)", usage)[1]),
         "spilled": int(re.search(r"STACK:(\d+)", usage)[1]),
         "loads": sorted({int(count or 1) * int(bits) for count, bits in loads}),
@@ -63,6 +66,7 @@ if __name__ == "__main__":
     cases = [(job, width, torch.float32) for job in ("sum", "max") for width in (1, 3, 64, 256)]
     cases += [("all", 64, torch.float32), ("all", 1, torch.float64), ("sum", 3, torch.float16)]
     cases += [("max", 64, torch.bfloat16), ("sum", 300, torch.float32)]
+    cases += [("sum", width, torch.float32) for width in range(100, 133)]
     for job, width, dtype in cases:
         case = {"job": job, "width": width, "dtype": str(dtype)}
         x, ptr = torch.zeros(1000, width, dtype=dtype), torch.tensor([0, 1000])
