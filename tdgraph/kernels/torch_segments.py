@@ -9,6 +9,14 @@ from tdgraph.internals.torch import assert_on_device, is_traced
 from tdgraph.kernels.stats import check_offsets
 
 
+def _needs_sorting(x: Tensor) -> bool:
+    """Whether `scatter_add` and the gradient of `index_select` would round differently from run to run.
+
+    On CUDA they use atomics, while `index_put` and the gradient of indexing sort. On the CPU it is the reverse.
+    """
+    return x.is_cuda and x.is_floating_point()
+
+
 class Rows:
     """The segments `ptr` of `rows` rows. Rows outside them all belong to a spare segment that is dropped."""
 
@@ -25,6 +33,8 @@ class Rows:
     def total(self, x: Tensor) -> Tensor:
         """[N, F] -> [B, F]"""
         start = x.new_zeros((self.count + 1, x.shape[1]))
+        if _needs_sorting(x):
+            return start.index_put((self.index,), x, accumulate=True)[:-1]
         return start.scatter_add(0, self.index[:, None].expand_as(x), x)[:-1]
 
     def extreme(self, x: Tensor, name: str) -> Tensor:
@@ -35,4 +45,5 @@ class Rows:
 
     def expand(self, values: Tensor) -> Tensor:
         """[B, F] -> [N, F]"""
-        return torch.cat([values, values.new_zeros((1, values.shape[1]))]).index_select(0, self.index)
+        padded = torch.cat([values, values.new_zeros((1, values.shape[1]))])
+        return padded[self.index] if _needs_sorting(values) else padded.index_select(0, self.index)
