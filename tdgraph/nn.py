@@ -6,71 +6,108 @@ Each takes its index in any order, and looks at it first. On a GPU that waits fo
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch_geometric.nn.aggr import Aggregation
 
-from tdgraph.ops import segment_reduce, segment_softmax
-from tdgraph.ops.functional import reduction_names
-from tdgraph.ops.grouping import Groups, group
+from tdgraph.internals.torch import needs_plain_ops
+from tdgraph.ops import formulas, plain, segment_reduce, segment_softmax
+from tdgraph.ops.functional import offset_rows, reduce_rows, reduction_names, softmax_rows
+from tdgraph.ops.grouping import Groups, group, index_rows
+from tdgraph.ops.plain import fx_leaf
 
 __all__ = ["Pool", "global_add_pool", "global_max_pool", "global_mean_pool", "softmax", "to_dense_batch"]
 
 
 def _rows(x: Tensor, dim: int, index: Tensor | None) -> Tensor:
-    rows = x.movedim(dim, 0) if dim % x.dim() else x
-    if index is not None and index.shape != rows.shape[:1]:
+    rows = x.movedim(dim + x.dim() if -x.dim() < dim < 0 else dim, 0) if dim % x.dim() else x  # ONNX needs dim >= 0
+    if index is not None and not torch.jit.is_tracing() and index.shape != rows.shape[:1]:
         raise ValueError(f"The index has the shape {list(index.shape)}, but dimension {dim} has {len(rows)} rows")
     return rows
 
 
-def _reduce(x: Tensor, dim: int, index: Tensor | None, groups: Groups, names: Sequence[str]) -> list[Tensor]:
-    results = segment_reduce(groups.sort(_rows(x, dim, index)), groups.ptr, names)
-    return [result.movedim(0, dim) if dim % x.dim() else result for result in results]
+def _given(index: Tensor | None) -> Tensor:
+    if index is None:
+        raise ValueError("Give index or ptr")
+    return index
+
+
+def _groups(index: Tensor | None, ptr: Tensor | None, size: int | None) -> Groups:
+    return group(_given(index), size) if ptr is None else Groups(ptr.reshape(-1), None)
+
+
+def _plain_groups(rows: Tensor, index: Tensor | None, ptr: Tensor | None, size: int | None) -> formulas.Rows:
+    return index_rows(_given(index), size) if ptr is None else offset_rows(rows, ptr.reshape(-1))
+
+
+def _reduce(
+    x: Tensor, dim: int, index: Tensor | None, ptr: Tensor | None, size: int | None, names: Sequence[str]
+) -> list[Tensor]:
+    results: Sequence[Tensor]
+    if needs_plain_ops():
+        rows = _rows(x, dim, index)
+        results = reduce_rows(rows, _plain_groups(rows, index, ptr, size), names)
+    else:
+        groups = _groups(index, ptr, size)
+        results = segment_reduce(groups.sort(_rows(x, dim, index)), groups.ptr, names)
+    return [result.movedim(0, dim % x.dim()) if dim % x.dim() else result for result in results]
 
 
 def _global_pool(x: Tensor, batch: Tensor | None, size: int | None, name: str) -> Tensor:
     dim = -1 if x.dim() == 1 else -2
     if batch is not None:
-        return _reduce(x, dim, batch, group(batch, size), (name,))[0]
-    whole = Groups(torch.arange(2, device=x.device) * x.shape[dim], None)
-    result = _reduce(x, dim, None, whole, (name,))[0]
+        return _reduce(x, dim, batch, None, size, (name,))[0]
+    if name == "max" and x.requires_grad and torch.is_grad_enabled():
+        x = x.clone()  # the backward pass reads it, and here PyG lets the caller write to it
+    result = _reduce(x, dim, None, torch.arange(2, device=x.device) * x.shape[dim], None, (name,))[0]
     return result if x.dim() <= 2 else result.squeeze(dim)
 
 
+@fx_leaf
 def global_add_pool(x: Tensor, batch: Tensor | None, size: int | None = None) -> Tensor:
     """x: [..., N, F] or [N], batch: [N] -> [..., size, F]. Without `size`, trailing empty graphs get no row."""
     return _global_pool(x, batch, size, "sum")
 
 
+@fx_leaf
 def global_mean_pool(x: Tensor, batch: Tensor | None, size: int | None = None) -> Tensor:
     """As `global_add_pool`, with the mean."""
     return _global_pool(x, batch, size, "mean")
 
 
+@fx_leaf
 def global_max_pool(x: Tensor, batch: Tensor | None, size: int | None = None) -> Tensor:
     """As `global_add_pool`, with the maximum."""
     return _global_pool(x, batch, size, "max")
 
 
-def _groups(index: Tensor | None, ptr: Tensor | None, size: int | None) -> Groups:
-    if ptr is not None:
-        return Groups(ptr.reshape(-1), None)
-    if index is None:
-        raise ValueError("Give index or ptr")
-    return group(index, size)
-
-
+@fx_leaf
 def softmax(
     src: Tensor, index: Tensor | None = None, ptr: Tensor | None = None, num_nodes: int | None = None, dim: int = 0
 ) -> Tensor:
     """The softmax along `dim` within each group. `ptr` is used if both it and `index` are given."""
+    if needs_plain_ops():
+        rows = _rows(src, dim, index)
+        return softmax_rows(rows, _plain_groups(rows, index, ptr, num_nodes)).movedim(0, dim % src.dim())
     groups = _groups(index, ptr, num_nodes)
     return groups.unsort(segment_softmax(groups.sort(_rows(src, dim, index)), groups.ptr)).movedim(0, dim)
 
 
+def _filler(rows: Tensor, value: float | Tensor) -> Tensor:
+    """One more row, of `value`. A number is not copied from the host, which would wait for a GPU."""
+    shape = (1, *rows.shape[1:])
+    if not isinstance(value, (int, float)):
+        return torch.as_tensor(value, dtype=rows.dtype, device=rows.device).expand(shape)
+    if rows.is_floating_point() and abs(value) > torch.finfo(rows.dtype).max:
+        value = math.copysign(math.inf, value)  # as a cast would; `new_full` refuses it
+    return rows.new_full(shape, value)
+
+
+@fx_leaf
 def to_dense_batch(
     x: Tensor,
     batch: Tensor | None = None,
@@ -83,20 +120,27 @@ def to_dense_batch(
     As in PyG, the nodes of a graph beyond `max_num_nodes` are left out.
     """
     if batch is None and max_num_nodes is None:
-        return x[None], x.new_ones((1, len(x)), dtype=torch.bool)
-    batch = x.new_zeros(len(x), dtype=torch.int64) if batch is None else batch
-    (ptr, order), rows = group(batch, batch_size), _rows(x, 0, batch)
-    lengths = ptr.diff()
-    if max_num_nodes is None:
-        max_num_nodes = int(lengths.max()) if len(lengths) else 0
+        return x[None], x.new_ones((1, x.shape[0]), dtype=torch.bool)
+    count = x.shape[0]
+    batch = x.new_zeros((count,), dtype=torch.int64) if batch is None else batch
+    rows = _rows(x, 0, batch)
+    if needs_plain_ops():
+        groups = index_rows(batch, batch_size)
+        keys = groups.index * count + torch.arange(count, device=x.device)  # distinct, as ONNX has no stable sort
+        ptr, order, rows = groups.ptr, None, rows.index_select(0, keys.sort()[1])
+        lengths = ptr[1:] - ptr[:-1]
+        max_num_nodes = plain.greatest(lengths) if max_num_nodes is None else plain.as_size(max_num_nodes)
+    else:
+        ptr, order = group(batch, batch_size)
+        lengths = ptr.diff()
+        if max_num_nodes is None:
+            max_num_nodes = int(lengths.max()) if len(lengths) else 0
     place = torch.arange(max_num_nodes, device=x.device)
     mask = place < lengths[:, None]
-    row = torch.where(mask, ptr[:-1, None] + place, len(rows))
+    row = torch.where(mask, ptr[:-1, None] + place, count)
     if order is not None:
-        row = torch.nn.functional.pad(order, (0, 1), value=len(rows))[row]
-    filled = torch.cat(
-        [rows, torch.as_tensor(fill_value, dtype=rows.dtype, device=rows.device).expand(1, *rows.shape[1:])]
-    )
+        row = torch.cat([order, order.new_full((1,), count)])[row]
+    filled = torch.cat([rows, _filler(rows, fill_value)])
     return filled.index_select(0, row.flatten()).view(*mask.shape, *rows.shape[1:]), mask
 
 
@@ -112,6 +156,19 @@ class Pool(Aggregation):  # type: ignore[misc]
         names = [reduce] if isinstance(reduce, str) else reduce
         self.reductions = reduction_names(["sum" if name == "add" else name for name in names])
 
+    def __call__(
+        self,
+        x: Tensor,
+        index: Tensor | None = None,
+        ptr: Tensor | None = None,
+        dim_size: int | None = None,
+        dim: int = -2,
+        **kwargs: Any,
+    ) -> Tensor:
+        if dim_size is None and ptr is None and needs_plain_ops():  # PyG would fix the number of groups in a trace
+            dim_size = 1 if index is None else plain.group_count(index, None)
+        return super().__call__(x, index, ptr, dim_size, dim, **kwargs)
+
     def forward(
         self,
         x: Tensor,
@@ -120,7 +177,7 @@ class Pool(Aggregation):  # type: ignore[misc]
         dim_size: int | None = None,
         dim: int = -2,
     ) -> Tensor:
-        results = _reduce(x, dim, index, _groups(index, ptr, dim_size), self.reductions)
+        results = _reduce(x, dim, index, ptr, dim_size, self.reductions)
         return results[0] if len(results) == 1 else torch.cat(results, -1)
 
     def __repr__(self) -> str:

@@ -15,10 +15,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.forward_ad import unpack_dual
 
+from tdgraph.internals.torch import is_traced, is_transformed, needs_plain_ops
 from tdgraph.kernels.stats import check_offsets
-from tdgraph.ops import indexed, segment_broadcast, segment_softmax
+from tdgraph.ops import indexed, plain, segment_broadcast, segment_softmax
 from tdgraph.ops.indexed import aligned, aligned_index
+from tdgraph.ops.plain import fx_leaf
 
 __all__ = [
     "gather_coo",
@@ -51,6 +54,7 @@ __all__ = [
 Pair = tuple[Tensor, Tensor]
 
 
+@fx_leaf
 def scatter_sum(
     src: Tensor, index: Tensor, dim: int = -1, out: Tensor | None = None, dim_size: int | None = None
 ) -> Tensor:
@@ -58,26 +62,32 @@ def scatter_sum(
     return indexed.total(src, aligned_index(index, src, dim), dim, out, dim_size)
 
 
+@fx_leaf
 def scatter_mul(
     src: Tensor, index: Tensor, dim: int = -1, out: Tensor | None = None, dim_size: int | None = None
 ) -> Tensor:
+    if is_transformed() and any(unpack_dual(each).tangent is not None for each in (src, out) if each is not None):
+        raise NotImplementedError("scatter_mul has no forward-mode derivative")  # torch would give 0
     start = src.new_ones(indexed.result_shape(src, index, dim, None, dim_size)) if out is None else out.clone()
     result = start.scatter_reduce(dim, aligned_index(index, src, dim).expand_as(src), src, "prod")
     return result if out is None else out.copy_(result)
 
 
+@fx_leaf
 def scatter_mean(
     src: Tensor, index: Tensor, dim: int = -1, out: Tensor | None = None, dim_size: int | None = None
 ) -> Tensor:
     return indexed.mean(src, aligned_index(index, src, dim), dim, out, dim_size, "floor")
 
 
+@fx_leaf
 def scatter_min(
     src: Tensor, index: Tensor, dim: int = -1, out: Tensor | None = None, dim_size: int | None = None
 ) -> Pair:
     return indexed.extreme(src, aligned_index(index, src, dim), dim, out, dim_size, greatest=False)
 
 
+@fx_leaf
 def scatter_max(
     src: Tensor, index: Tensor, dim: int = -1, out: Tensor | None = None, dim_size: int | None = None
 ) -> Pair:
@@ -91,6 +101,7 @@ def _call(reduce: str, functions: dict[str, Callable[..., Any]], *args: Any) -> 
     return result[0] if reduce in ("min", "max") else result
 
 
+@fx_leaf
 def scatter(
     src: Tensor,
     index: Tensor,
@@ -110,23 +121,28 @@ def _leading(index: Tensor, src: Tensor) -> tuple[Tensor, int]:
     return aligned_index(index, src, 0), index.dim() - 1
 
 
+@fx_leaf
 def segment_sum_coo(src: Tensor, index: Tensor, out: Tensor | None = None, dim_size: int | None = None) -> Tensor:
     """As `scatter_sum` along the last dimension of a sorted `index`."""
     return indexed.total(src, *_leading(index, src), out, dim_size)
 
 
+@fx_leaf
 def segment_mean_coo(src: Tensor, index: Tensor, out: Tensor | None = None, dim_size: int | None = None) -> Tensor:
     return indexed.mean(src, *_leading(index, src), out, dim_size, "trunc")
 
 
+@fx_leaf
 def segment_min_coo(src: Tensor, index: Tensor, out: Tensor | None = None, dim_size: int | None = None) -> Pair:
     return indexed.extreme(src, *_leading(index, src), out, dim_size, greatest=False)
 
 
+@fx_leaf
 def segment_max_coo(src: Tensor, index: Tensor, out: Tensor | None = None, dim_size: int | None = None) -> Pair:
     return indexed.extreme(src, *_leading(index, src), out, dim_size, greatest=True)
 
 
+@fx_leaf
 def segment_coo(
     src: Tensor, index: Tensor, out: Tensor | None = None, dim_size: int | None = None, reduce: str = "sum"
 ) -> Tensor:
@@ -135,23 +151,28 @@ def segment_coo(
 
 
 def _into(out: Tensor | None, result: Tensor) -> Tensor:
-    if out is not None and out.shape != result.shape:
+    if out is not None and not torch.jit.is_tracing() and out.shape != result.shape:
         raise ValueError(f"out has the shape {list(out.shape)}, but the result has {list(result.shape)}")
     return result if out is None else out.copy_(result)
 
 
+@fx_leaf
 def gather_coo(src: Tensor, index: Tensor, out: Tensor | None = None) -> Tensor:
     """The inverse of `segment_coo`."""
     index, dim = _leading(index, src)
-    if index.numel() == index.shape[dim]:
+    if not needs_plain_ops() and index.numel() == index.shape[dim]:
         return _into(out, src.index_select(dim, index.reshape(-1)))
-    return _into(out, src.gather(dim, index.expand(indexed.result_shape(src, index, dim, None, index.shape[dim]))))
+    shape = indexed.result_shape(src, index, dim, None, index.shape[dim])
+    return _into(out, indexed.gather(src, dim, index.expand(shape)))
 
 
 def _owners(indptr: Tensor, like: Tensor, rows: int) -> tuple[Tensor, int, int]:
     """The aligned segment of each of `rows` rows; the dimension; and the segments, which rows outside all get."""
-    dim, count = _leading(indptr, like)[1], max(indptr.shape[-1] - 1, 0)
-    if indptr.is_cpu and not torch.compiler.is_compiling() and indptr.numel():
+    dim = _leading(indptr, like)[1]
+    if needs_plain_ops():
+        return aligned(plain.owners(indptr, rows), like, 0), dim, indptr[..., 1:].shape[-1]
+    count = max(indptr.shape[-1] - 1, 0)
+    if indptr.is_cpu and not is_traced(indptr) and indptr.numel():
         wrong = ((indptr < 0) | (indptr > rows)).any(-1) | (indptr.diff() < 0).any(-1)
         if wrong.any():
             check_offsets(indptr[wrong][0], rows)
@@ -161,7 +182,7 @@ def _owners(indptr: Tensor, like: Tensor, rows: int) -> tuple[Tensor, int, int]:
 
 
 def _average_csr(src: Tensor, indptr: Tensor, out: Tensor | None, name: str) -> Tensor:
-    if indptr.numel() == indptr.shape[-1] > 0 and src.is_floating_point():
+    if not needs_plain_ops() and indptr.numel() == indptr.shape[-1] > 0 and src.is_floating_point():
         return _into(out, indexed.by_segments(src, indptr.reshape(-1), _leading(indptr, src)[1], name))
     index, dim, count = _owners(indptr, src, src.shape[_leading(indptr, src)[1]])
     args = src, index, dim, None, count + 1
@@ -172,46 +193,55 @@ def _average_csr(src: Tensor, indptr: Tensor, out: Tensor | None, name: str) -> 
 def _extreme_csr(src: Tensor, indptr: Tensor, out: Tensor | None, greatest: bool) -> Pair:
     index, dim, count = _owners(indptr, src, src.shape[_leading(indptr, src)[1]])
     values, args = (each.narrow(dim, 0, count) for each in indexed.extreme(src, index, dim, None, count + 1, greatest))
-    unbeaten = (args == src.shape[dim]) & aligned(indptr.diff() > 0, src, 0)
+    unbeaten = (args == src.shape[dim]) & aligned(indptr[..., 1:] > indptr[..., :-1], src, 0)
     return _into(out, values.masked_fill(unbeaten, indexed.worst(src.dtype, greatest))), args.contiguous()
 
 
+@fx_leaf
 def segment_sum_csr(src: Tensor, indptr: Tensor, out: Tensor | None = None) -> Tensor:
     """Sum the runs that the offsets `indptr` mark, along its last dimension."""
     return _average_csr(src, indptr, out, "sum")
 
 
+@fx_leaf
 def segment_mean_csr(src: Tensor, indptr: Tensor, out: Tensor | None = None) -> Tensor:
     return _average_csr(src, indptr, out, "mean")
 
 
+@fx_leaf
 def segment_min_csr(src: Tensor, indptr: Tensor, out: Tensor | None = None) -> Pair:
     return _extreme_csr(src, indptr, out, greatest=False)
 
 
+@fx_leaf
 def segment_max_csr(src: Tensor, indptr: Tensor, out: Tensor | None = None) -> Pair:
     return _extreme_csr(src, indptr, out, greatest=True)
 
 
+@fx_leaf
 def segment_csr(src: Tensor, indptr: Tensor, out: Tensor | None = None, reduce: str = "sum") -> Tensor:
     functions = {"sum": segment_sum_csr, "mean": segment_mean_csr, "min": segment_min_csr, "max": segment_max_csr}
     return _call(reduce, functions, src, indptr, out)  # type: ignore[arg-type]
 
 
+@fx_leaf
 def gather_csr(src: Tensor, indptr: Tensor, out: Tensor | None = None) -> Tensor:
     """The inverse of `segment_csr`. Rows outside all runs keep the values of `out`, or are 0."""
     dim = _leading(indptr, src)[1]
-    rows = out.shape[dim] if out is not None else int(indptr.flatten()[-1]) if indptr.numel() else 0
-    if out is None and indptr.dim() == 1 and indptr.numel():
-        return segment_broadcast(src, indptr, rows)
+    if needs_plain_ops():
+        rows = plain.greatest(indptr.flatten()[-1:]) if out is None else out.shape[dim]
+    else:
+        rows = out.shape[dim] if out is not None else int(indptr.flatten()[-1]) if indptr.numel() else 0
+        if out is None and indptr.dim() == 1 and indptr.numel():
+            return segment_broadcast(src, indptr, rows)
     index, dim, count = _owners(indptr, src, rows)
-    if src.shape[dim] != count:
+    if not torch.jit.is_tracing() and src.shape[dim] != count:
         raise ValueError(f"src has {src.shape[dim]} entries along dimension {dim}, but indptr has {count} segments")
-    spare = src.new_zeros(indexed.result_shape(src, index, dim, None, 1))
-    result = torch.cat([src, spare], dim).gather(dim, index.expand(indexed.result_shape(src, index, dim, None, rows)))
+    result = indexed.with_spare(src, dim).gather(dim, index.expand(indexed.result_shape(src, index, dim, None, rows)))
     return result if out is None else _into(out, torch.where(index == count, out, result))
 
 
+@fx_leaf
 def scatter_std(
     src: Tensor,
     index: Tensor,
@@ -223,20 +253,28 @@ def scatter_std(
     """The standard deviation of each group. As in torch-scatter, 1e-6 is added to the divisor."""
     index, size = aligned_index(index, src, dim), indexed.result_shape(src, index, dim, out, dim_size)[dim]
     count = indexed.counts(index, src, dim, size).clamp(min=1).to(src.dtype)
-    centred = src - (indexed.total(src, index, dim, None, size) / count).gather(dim, index.expand_as(src))
+    centred = src - _per_entry(indexed.total(src, index, dim, None, size) / count, src, index, dim)
     squares = indexed.total(centred.square(), index, dim, out, size)
     return (squares / (((count - 1).clamp(min=1) if unbiased else count) + 1e-6)).sqrt()
 
 
-def _centred(src: Tensor, index: Tensor, dim: int, size: int) -> tuple[Tensor, Tensor]:
-    """`src` less the maximum of its group, and those maxima, which are -inf for an empty group."""
+def _maxima(src: Tensor, index: Tensor, dim: int, size: int, otherwise: float, eps: float = 0) -> Tensor:
+    """The maximum of each group, and `otherwise` where nothing is above -inf.
+
+    A result depends on it only through `eps`, so it has a gradient only where that is more than rounding.
+    """
     if not src.is_floating_point():
         raise ValueError(f"src must have a floating type, not {src.dtype}")
-    top = src.new_full(indexed.result_shape(src, index, dim, None, size), -math.inf)
-    top = indexed.extreme(src.detach(), index, dim, top, None, greatest=True)[0]
-    return src - top.gather(dim, index.expand_as(src)), top
+    start = src.new_full(indexed.result_shape(src, index, dim, None, size), -math.inf)
+    top, arg = indexed.first_extreme(src if eps > 1e-12 else src.detach(), index, dim, start, greatest=True)
+    return top.masked_fill(arg == src.shape[dim], otherwise)
 
 
+def _per_entry(values: Tensor, src: Tensor, index: Tensor, dim: int) -> Tensor:
+    return values.gather(dim, index.expand_as(src))
+
+
+@fx_leaf
 def scatter_logsumexp(
     src: Tensor,
     index: Tensor,
@@ -247,33 +285,37 @@ def scatter_logsumexp(
 ) -> Tensor:
     """The logsumexp of each group and its entry of `out`; 0 for an empty group."""
     index, size = aligned_index(index, src, dim), indexed.result_shape(src, index, dim, out, dim_size)[dim]
-    centred, top = _centred(src, index, dim, size)
+    top = _maxima(src, index, dim, size, -math.inf, eps)
+    floor: Tensor | float = eps
     if out is not None:  # a large entry of it must not overflow
-        rise = (out.detach() - top).clamp(min=0).nan_to_num(0, 0)
-        centred, top = centred - rise.gather(dim, index.expand_as(src)), top + rise
+        rise = (out - top).detach().clamp(min=0).nan_to_num(0, 0)
+        top, floor = top + rise, eps * (-rise).exp()
+    centred = src - _per_entry(top, src, index, dim)
     sums = indexed.total(centred.masked_fill(centred.isnan(), -math.inf).exp(), index, dim, None, size)
     if out is not None:
         sums = sums + (out - top).exp()
-    return _into(out, ((sums + eps).log() + top).nan_to_num(neginf=0.0))
+    return _into(out, ((sums + floor).log() + top).nan_to_num(neginf=0.0))
 
 
+@fx_leaf
 def scatter_softmax(src: Tensor, index: Tensor, dim: int = -1, dim_size: int | None = None) -> Tensor:
     index = aligned_index(index, src, dim)
     if (ptr := indexed.sorted_offsets(src, index, dim, dim_size)) is not None:
-        return segment_softmax(src, ptr)
+        result = segment_softmax(src, ptr)
+        if not math.isnan(result.detach().sum()):  # +inf must make its whole group NaN, and there it does not
+            return result
     size = indexed.result_shape(src, index, dim, None, dim_size)[dim]
-    weights = _centred(src, index, dim, size)[0].exp()
-    return weights / indexed.total(weights, index, dim, None, size).gather(dim, index.expand_as(src))
+    weights = (src - _per_entry(_maxima(src, index, dim, size, 0), src, index, dim)).exp()
+    return weights / _per_entry(indexed.total(weights, index, dim, None, size), src, index, dim)
 
 
+@fx_leaf
 def scatter_log_softmax(
     src: Tensor, index: Tensor, dim: int = -1, eps: float = 1e-12, dim_size: int | None = None
 ) -> Tensor:
     index, size = aligned_index(index, src, dim), indexed.result_shape(src, index, dim, None, dim_size)[dim]
-    centred = _centred(src, index, dim, size)[0]
-    return centred - (indexed.total(centred.exp(), index, dim, None, size) + eps).log().gather(
-        dim, index.expand_as(src)
-    )
+    centred = src - _per_entry(_maxima(src, index, dim, size, 0, eps), src, index, dim)
+    return centred - _per_entry((indexed.total(centred.exp(), index, dim, None, size) + eps).log(), src, index, dim)
 
 
 scatter_add, segment_add_coo, segment_add_csr = scatter_sum, segment_sum_coo, segment_sum_csr

@@ -1,5 +1,8 @@
+import math
+
 import pytest
 import torch
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch_geometric import nn as pyg_nn
 from torch_geometric import utils
 
@@ -87,3 +90,51 @@ def test_what_pyg_also_takes():
     assert nn.global_add_pool(x, batch, size).tolist() == nn.Pool("add")(x, batch).tolist() == [[2, 2], [1, 1]]
     assert nn.softmax(x, batch, num_nodes=size)[:, 0].tolist() == [0.5, 0.5, 1]
     assert nn.to_dense_batch(x, batch, torch.tensor([7.0]))[0][1].tolist() == [[1, 1], [7, 7]]
+
+
+@pytest.mark.parametrize(
+    ("call", "expected"),
+    [
+        (lambda x, batch: nn.global_add_pool(x, batch), [1, 1, 1]),
+        (lambda x, batch: nn.global_mean_pool(x, batch), [0.5, 0.5, 1]),
+        (lambda x, batch: nn.global_max_pool(x, None), [0, 1, 0]),
+        (lambda x, batch: nn.softmax(x, batch)[2], [0, 0, 0]),
+        (lambda x, batch: nn.to_dense_batch(x, batch)[0], [1, 1, 1]),
+    ],
+)
+def test_the_input_may_be_written_where_pyg_allows_it(call, expected):
+    x = torch.tensor([1.0, 5, 2], requires_grad=True)
+    hidden = x * 1
+    result = call(hidden, torch.tensor([0, 0, 1]))
+    hidden.zero_()
+    assert torch.autograd.grad(result.sum(), x)[0].tolist() == expected
+
+
+@pytest.mark.parametrize(
+    ("dtype", "value", "expected"),
+    [(torch.float16, -1e9, -math.inf), (torch.float32, -0.5, -0.5), (torch.int64, -1.5, -1), (torch.bool, 0.0, False)],
+)
+def test_the_fill_value_is_made_on_the_device(dtype, value, expected):
+    def dense(x, batch):
+        return nn.to_dense_batch(x, batch, value, 2, 2)[0]
+
+    x, batch = torch.ones(3, dtype=dtype), torch.tensor([0, 0, 1])
+    assert dense(x, batch).tolist() == [[1, 1], [1, expected]]
+    assert "get_attr" not in [node.op for node in make_fx(dense)(x, batch).graph.nodes]  # a tensor made on the host
+
+
+@pytest.mark.gpu
+def test_capture_in_a_cuda_graph():
+    def step():
+        return nn.global_add_pool(x, batch, 2), *nn.to_dense_batch(x, batch, -1.0, 2, 2)
+
+    x, batch = torch.ones(3, 1, device="cuda"), torch.tensor([0, 0, 1], device="cuda")
+    step()  # compiles the kernels
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        pooled, dense, mask = step()
+    x.copy_(torch.tensor([[1.0], [2], [4]]))
+    batch.copy_(torch.tensor([1, 0, 1]))
+    graph.replay()
+    assert pooled.tolist() == [[2], [5]]
+    assert dense[..., 0].tolist() == [[2, -1], [1, 4]] and mask.tolist() == [[True, False], [True, True]]

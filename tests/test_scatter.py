@@ -154,3 +154,65 @@ def test_a_bad_index_type_or_dimension():
         ours.scatter_max(torch.ones(2), torch.ones(2))
     with pytest.raises(IndexError, match="dim is 1"):
         ours.scatter_max(torch.ones(2), torch.tensor([0, 0]), 1)
+
+
+@pytest.fixture(params=["ours", "theirs"])
+def module(request):
+    """So that the expected values are shown to be torch-scatter's too, where it is installed."""
+    return ours if request.param == "ours" else request.getfixturevalue("theirs")
+
+
+INF, NAN, HALF, MOST = math.inf, math.nan, math.log(0.5), torch.finfo(torch.float64).max
+
+
+@pytest.mark.parametrize("order", [[0, 1, 2, 3, 4, 5, 6, 7, 8, 9], [9, 0, 2, 4, 6, 8, 1, 3, 5, 7]])
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("scatter_softmax", [NAN, NAN, 0, 1, NAN, NAN, NAN, NAN, 0.5, 0.5]),
+        ("scatter_log_softmax", [-INF, -INF, -INF, 0, NAN, NAN, NAN, NAN, HALF, HALF]),
+        ("scatter_logsumexp", [0, 1, MOST, 1, 0, 3 - HALF]),
+        ("scatter_std", [NAN, NAN, NAN, NAN, 0, 0]),
+    ],
+)
+def test_composites_of_values_that_are_not_finite(module, name, expected, order):
+    src = torch.tensor([-INF, -INF, -INF, 1, INF, 1, NAN, 1, 3, 3], dtype=torch.float64)
+    index, expected = torch.tensor([0, 0, 1, 1, 2, 2, 3, 3, 5, 5]), src.new_tensor(expected)
+    got = getattr(module, name)(src[order], index[order])
+    torch.testing.assert_close(got, expected[order] if "softmax" in name else expected, equal_nan=True)
+
+
+def test_a_large_eps(module):
+    src, index = torch.tensor([0.0, -INF], requires_grad=True), torch.tensor([0, 0])
+    first = module.scatter_log_softmax(src, index, eps=1.0)[0]
+    assert first.item() == pytest.approx(HALF) and torch.autograd.grad(first, src)[0].tolist() == [0, 0]
+    got = module.scatter_logsumexp(src.detach(), index, out=torch.tensor([math.log(3)]), eps=1.0)
+    assert got.item() == pytest.approx(math.log(5))
+
+
+def test_a_group_of_the_least_finite_value():
+    src = torch.full((2,), torch.finfo(torch.float32).min)
+    assert ours.scatter_log_softmax(src, torch.tensor([0, 0])).tolist() == pytest.approx([HALF, HALF])
+
+
+@pytest.mark.parametrize("rows", [(), (1,), (2,)])
+@pytest.mark.parametrize(
+    ("name", "by", "expected"),
+    [
+        ("scatter_max", INDEX, [0, 1, 0, 0, 1]),
+        ("scatter_min", INDEX, [1, 0, 0, 1, 0]),
+        ("scatter_sum", INDEX, [1, 1, 1, 1, 1]),
+        ("segment_max_coo", INDEX, [0, 1, 0, 0, 1]),
+        ("segment_min_csr", PTR, [1, 0, 0, 1, 0]),
+        ("segment_sum_csr", PTR, [1, 1, 1, 1, 1]),
+        ("gather_coo", INDEX, [3, 0, 2, 0, 0]),
+        ("gather_csr", torch.tensor([0, 3, 3, 5, 5, 5]), [3, 0, 2, 0, 0]),
+    ],
+)
+def test_src_may_be_written_before_the_backward_pass(module, name, by, expected, rows):
+    src = SRC.repeat(*rows, 1).requires_grad_()
+    hidden = src * 1
+    result = getattr(module, name)(hidden, by.repeat(*rows, 1))
+    hidden.zero_()
+    (result[0] if isinstance(result, tuple) else result).sum().backward()
+    assert src.grad.view(-1, 5).tolist() == [expected] * math.prod(rows)

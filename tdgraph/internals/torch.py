@@ -101,3 +101,17 @@ def assume(condition: Any) -> None:
 def set_worker_dataset(dataset: Any) -> None:
     """Choose what `get_worker_info().dataset` gives in this worker. torch's own fetching does not read it."""
     object.__setattr__(torch.utils.data.get_worker_info(), "dataset", dataset)
+
+
+def needs_plain_ops() -> bool:
+    """Whether a call must be made of torch's own operations, and read nothing on the host.
+
+    So it is under `torch.jit.trace`, an export or a `torch.func` transform, but not under `torch.compile` alone.
+    """
+    # The flag is read itself, since some versions of `torch.compile` take `is_exporting()` to be true.
+    return torch._C._are_functorch_transforms_active() or torch.compiler._is_exporting_flag or torch.jit.is_tracing()
+
+
+def unwatched(tensor: Tensor) -> Tensor:
+    """A differentiable alias that does not count writes to `tensor`, for a backward pass that needs only its shape."""
+    return torch.ops.aten._unsafe_view.default(tensor, tensor.shape)

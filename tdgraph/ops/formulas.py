@@ -14,8 +14,8 @@ from torch import Tensor
 class Rows(Protocol):
     """Segments of [N, F] values. `total` and `expand` are differentiable; `extreme` need not be."""
 
-    ptr: Tensor
-
+    @property
+    def ptr(self) -> Tensor: ...
     def total(self, x: Tensor) -> Tensor: ...
     def extreme(self, x: Tensor, name: str) -> Tensor: ...
     def expand(self, values: Tensor) -> Tensor: ...
@@ -27,13 +27,12 @@ def reduce(x: Tensor, rows: Rows, name: str) -> Tensor:
         return rows.total(x)
     if name in ("max", "min"):
         return _extreme(_inside(x, rows), rows, name) if x.is_floating_point() else rows.extreme(x, name)
-    lengths = rows.ptr.diff()[:, None]
     if name == "mean":
-        return rows.total(x) / lengths.clamp(min=1)
+        return rows.total(x) / _lengths(rows).clamp(min=1)
     x = _inside(x, rows)
     if name == "logsumexp":
         top, weights = _exponentials(x, rows)
-        return top + (rows.total(weights) + (lengths == 0)).log()
+        return top + (rows.total(weights) + (_lengths(rows) == 0)).log()
     x = x - rows.expand(rows.extreme(x.detach(), "max"))  # exact for values that lie close together
     var = reduce((x - rows.expand(reduce(x, rows, "mean"))).square(), rows, "mean")
     if name == "var":
@@ -45,13 +44,18 @@ def reduce(x: Tensor, rows: Rows, name: str) -> Tensor:
 def softmax(x: Tensor, rows: Rows) -> Tensor:
     """x: [N, F] -> [N, F]"""
     weights = _exponentials(_inside(x, rows), rows)[1]
-    return weights * rows.expand(1 / (rows.total(weights) + (rows.ptr.diff() == 0)[:, None]))
+    return weights * rows.expand(1 / (rows.total(weights) + (_lengths(rows) == 0)))
+
+
+def _lengths(rows: Rows) -> Tensor:
+    ptr = rows.ptr
+    return (ptr[1:] - ptr[:-1])[:, None]  # `diff` has no form in ONNX
 
 
 def _inside(x: Tensor, rows: Rows) -> Tensor:
     """`x` with 0 outside the segments, so that a NaN there reaches no gradient."""
-    row = torch.arange(x.shape[0], device=x.device)[:, None]
-    return torch.where((row >= rows.ptr[0]) & (row < rows.ptr[-1]), x, 0)
+    ptr, row = rows.ptr, torch.arange(x.shape[0], device=x.device)[:, None]
+    return torch.where((row >= ptr[0]) & (row < ptr[-1]), x, 0)
 
 
 def _extreme(x: Tensor, rows: Rows, name: str) -> Tensor:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from tdgraph import kernels
 from tdgraph.internals.torch import assert_on_device, assume, is_raw, is_traced, is_transformed
+from tdgraph.ops import plain
 
 
 class Groups(NamedTuple):
@@ -68,6 +69,12 @@ def group(index: Tensor, size: int | None) -> Groups:
             return Groups(_offsets(index, size), None)
     index, order = index.sort(stable=True)
     return Groups(_offsets(index, size), order)
+
+
+def index_rows(index: Tensor, size: int | None) -> plain.IndexRows:
+    """What takes the place of `group` in plain operations."""
+    index = _checked(index)
+    return plain.IndexRows(index, plain.group_count(index, size))
 
 
 def offsets_if_sorted(index: Tensor, size: int | None) -> Tensor | None:

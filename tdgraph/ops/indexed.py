@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 
 from tdgraph import kernels
+from tdgraph.internals.torch import needs_plain_ops, unwatched
+from tdgraph.ops import plain
 from tdgraph.ops.functional import segment_reduce
 from tdgraph.ops.grouping import offsets_if_sorted, runs_on_numba
 
@@ -17,7 +19,7 @@ _NUMBA_TYPES = (torch.float32, torch.float64, torch.int64, torch.int32)
 def aligned(index: Tensor, like: Tensor, dim: int) -> Tensor:
     """`index` with as many dimensions as `like`. A vector lies along `dim`; any other starts at dimension 0."""
     before = dim % like.dim() if index.dim() == 1 else 0
-    return index.reshape((1,) * before + index.shape + (1,) * (like.dim() - before - index.dim()))
+    return index.reshape((*(1,) * before, *index.shape, *(1,) * (like.dim() - before - index.dim())))
 
 
 def aligned_index(index: Tensor, src: Tensor, dim: int) -> Tensor:
@@ -30,13 +32,17 @@ def aligned_index(index: Tensor, src: Tensor, dim: int) -> Tensor:
 
 
 def vector_of(index: Tensor, src: Tensor, dim: int) -> Tensor | None:
-    """An aligned `index` as a vector along `dim`, if it is the same in every other dimension."""
+    """An aligned `index` as a vector along `dim`, if it is the same in every other dimension, and kernels may run."""
+    if needs_plain_ops():
+        return None
     return index.reshape(-1) if index.numel() == index.shape[dim] == src.shape[dim] else None
 
 
 def result_shape(src: Tensor, index: Tensor, dim: int, out: Tensor | None, size: int | None) -> list[int]:
     shape = list(src.shape if out is None else out.shape)
-    if out is None:
+    if out is None and needs_plain_ops():
+        shape[dim] = plain.group_count(index, size)
+    elif out is None:
         size = int(size) if isinstance(size, Tensor) else size
         shape[dim] = size if size is not None else int(index.max()) + 1 if index.numel() else 0
     return shape
@@ -55,11 +61,19 @@ def sorted_offsets(src: Tensor, index: Tensor, dim: int, size: int | None) -> Te
     return offsets_if_sorted(vector, size) if vector is not None and leading else None
 
 
+def _is_half(src: Tensor) -> bool:
+    return src.dtype.is_floating_point and src.dtype.itemsize < 4
+
+
 def total(src: Tensor, index: Tensor, dim: int, out: Tensor | None, size: int | None) -> Tensor:
     """The sum of each group, added to `out`. `index` is aligned."""
     if out is None and (ptr := sorted_offsets(src, index, dim, size)) is not None:
         return segment_reduce(src, ptr, "sum")
-    out = src.new_zeros(result_shape(src, index, dim, None, size)) if out is None else out
+    if out is None:
+        out = src.new_zeros(result_shape(src, index, dim, None, size))
+        if needs_plain_ops():
+            wide = torch.float32 if _is_half(src) else src.dtype
+            return out.to(wide).scatter_add(dim, index.expand_as(src), src.to(wide)).to(src.dtype)
     return out.scatter_add_(dim, index.expand_as(src), src)
 
 
@@ -67,16 +81,16 @@ def counts(index: Tensor, src: Tensor, dim: int, size: int) -> Tensor:
     """The int64 size of each group, shaped to broadcast against a result."""
     index = index.expand([src.shape[d] if d == dim % src.dim() else -1 for d in range(src.dim())])
     zeros = index.new_zeros(result_shape(index, index, dim, None, size), dtype=torch.int64)
-    return zeros.scatter_add_(dim, index, torch.ones_like(index, dtype=torch.int64))
+    return zeros.scatter_add(dim, index, torch.ones_like(index, dtype=torch.int64))
 
 
 def mean(src: Tensor, index: Tensor, dim: int, out: Tensor | None, size: int | None, rounding: str) -> Tensor:
     """`out` plus the sum, divided by the count. Integers are rounded by `rounding`."""
     if out is None and (ptr := sorted_offsets(src, index, dim, size)) is not None:
         return segment_reduce(src, ptr, "mean")
-    half = src.is_floating_point() and src.element_size() < 4 and out is None
+    half = _is_half(src) and out is None
     result = total(src.float() if half else src, index, dim, out, size)
-    count = counts(index, src, dim, result.shape[dim]).clamp_(min=1)
+    count = counts(index, src, dim, result.shape[dim]).clamp(min=1)
     return result.div_(count, rounding_mode=None if result.is_floating_point() else rounding).to(src.dtype)
 
 
@@ -86,6 +100,13 @@ def worst(dtype: torch.dtype, greatest: bool) -> float:
     return limits.min if greatest else limits.max
 
 
+def gather(src: Tensor, dim: int, index: Tensor) -> Tensor:
+    """`src.gather`, after which `src` may be written to. torch's own keeps it for the backward pass."""
+    if needs_plain_ops():
+        return src.clone().gather(dim, index)
+    return (unwatched(src) if src.requires_grad else src).gather(dim, index)
+
+
 def extreme(
     src: Tensor, index: Tensor, dim: int, out: Tensor | None, size: int | None, greatest: bool
 ) -> tuple[Tensor, Tensor]:
@@ -93,11 +114,20 @@ def extreme(
 
     Where nothing beats `out`, the place is `src.shape[dim]` and the value is that of `out`, or 0 without one.
     """
-    shape, rows, fixed = result_shape(src, index, dim, out, size), src.shape[dim], src.detach()
-    start = fixed.new_full(shape, worst(src.dtype, greatest)) if out is None else out.detach().clone()
+    shape, rows = result_shape(src, index, dim, out, size), src.shape[dim]
+    start = src.new_full(shape, worst(src.dtype, greatest)) if out is None else out.detach().clone()
+    taken, arg = first_extreme(src, index, dim, start, greatest)
+    if out is None:
+        return taken.masked_fill(arg == rows, 0), arg
+    return out.copy_(torch.where(arg == rows, out, taken)), arg
+
+
+def first_extreme(src: Tensor, index: Tensor, dim: int, start: Tensor, greatest: bool) -> tuple[Tensor, Tensor]:
+    """As `extreme`, with any value where nothing beats `start`, which it may overwrite."""
+    shape, rows, fixed = start.shape, src.shape[dim], src.detach()
     vector = vector_of(index, src, dim)
     rest = src.movedim(dim, 0).shape[1:]
-    fits = start.movedim(dim, 0).shape[1:] == rest and start.dtype is src.dtype
+    fits = vector is not None and start.movedim(dim, 0).shape[1:] == rest and start.dtype is src.dtype
     if vector is not None and fits and src.dtype in _NUMBA_TYPES and runs_on_numba(fixed) and runs_on_numba(vector):
         x, best = (
             each.movedim(dim, 0).reshape(each.shape[dim], math.prod(rest)).contiguous() for each in (fixed, start)
@@ -112,8 +142,14 @@ def extreme(
         best = start.scatter_reduce(dim, index, clean, "amax" if greatest else "amin")
         hits = (fixed == best.gather(dim, index)) & (best != start).gather(dim, index)
         places = torch.where(hits, aligned(torch.arange(rows, device=src.device), src, dim), rows)
-        arg = places.new_full(shape, rows).scatter_reduce_(dim, index, places, "amin")
-    taken = src.gather(dim, arg.clamp(max=rows - 1)) if rows else src.sum(dim, keepdim=True).to(src.dtype).expand(shape)
-    if out is None:
-        return taken.masked_fill(arg == rows, 0), arg
-    return out.copy_(torch.where(arg == rows, out, taken)), arg
+        arg = (places.new_zeros(shape) + rows).scatter_reduce(dim, index, places, "amin")
+    if needs_plain_ops() or not rows:
+        return with_spare(src, dim).gather(dim, arg.clone()), arg  # the caller may write to `arg`
+    return gather(src, dim, arg.clamp(max=rows - 1)), arg
+
+
+def with_spare(src: Tensor, dim: int) -> Tensor:
+    """`src` with one more entry along `dim`, of zeros."""
+    shape = list(src.shape)
+    shape[dim] = 1
+    return torch.cat([src, src.new_zeros(shape)], dim)

@@ -5,9 +5,10 @@ import math
 
 import pytest
 import torch
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
 
-from tdgraph.ops import segment_broadcast, segment_reduce, segment_softmax
+from tdgraph.ops import functional, segment_broadcast, segment_reduce, segment_softmax
 
 LOOP = {
     "sum": lambda x: x.sum(0),
@@ -249,3 +250,15 @@ def test_a_gradient_of_zeros_without_memory(name, device):
     result = others[name](x, ptr) if name in others else segment_reduce(x, ptr, name)
     result.sgn().sum().backward()
     assert x.grad.tolist() == [[0, 0]] * 3
+
+
+def test_integers_on_a_device_without_float64(monkeypatch):
+    def run(x, ptr):
+        return segment_reduce(x, ptr, ("mean", "var", "sum"))
+
+    monkeypatch.setattr(functional, "_has_float64", lambda x: False)
+    x, ptr = torch.tensor([2**40 + 3, -(2**40), 1, 4]), offsets([2, 0, 2])
+    mean, var, total = run(x, ptr)
+    assert (mean.tolist(), var[1:].tolist(), total.tolist()) == ([1.5, 0, 2.5], [0, 2.25], [3, 0, 5])
+    values = [node.meta.get("val") for node in make_fx(run)(x, ptr).graph.nodes]
+    assert {each.dtype for each in values if torch.is_tensor(each)} == {torch.int64, torch.float32, torch.bool}
