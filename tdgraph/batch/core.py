@@ -9,7 +9,7 @@ from torch import Tensor
 
 from tdgraph.batch.face import ENTRIES, Face
 from tdgraph.internals.tensordict import Hooks, entries, unchecked
-from tdgraph.internals.torch import is_transformed, ordinary_tensors, version
+from tdgraph.internals.torch import is_transformed, is_within_export, ordinary_tensors, version
 from tdgraph.ops.segments import undo_writes
 from tdgraph.packed.indices import shift
 from tdgraph.packed.model import Key, Packed, field_name
@@ -115,7 +115,7 @@ class Core(Hooks):
         return entries(self._entries(name))[name]
 
     def _root(self) -> Any:
-        if torch.compiler.is_exporting():
+        if is_within_export():
             raise TypeError(
                 "torch.export takes tensors, not a GraphBatch. Pass its fields, such as (batch.x, batch.edge_index, "
                 "batch.ptr), and pool with tdgraph.ops.segment_reduce(x, ptr)."

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import ctypes
+import sys
+import traceback
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -110,6 +112,14 @@ def needs_plain_ops() -> bool:
     """
     # The flag is read itself, since some versions of `torch.compile` take `is_exporting()` to be true.
     return torch._C._are_functorch_transforms_active() or torch.compiler._is_exporting_flag or torch.jit.is_tracing()
+
+
+def is_within_export() -> bool:
+    """Whether `torch.export` is at work, also while it only takes its inputs apart."""
+    if torch.compiler.is_compiling() or "torch.export._trace" not in sys.modules:
+        return bool(torch.compiler._is_exporting_flag)
+    frames = traceback.walk_stack(sys._getframe())
+    return any(frame.f_globals.get("__name__") == "torch.export._trace" for frame, _ in frames)
 
 
 def unwatched(tensor: Tensor) -> Tensor:

@@ -231,7 +231,7 @@ def test_any_sampler_resumes(order, stop, workers):
     dataset = InMemory(molecules(30))
     for restores in (True, False):
         loader, resumed = (DataLoader(dataset, **SAMPLERS[order](dataset), num_workers=workers) for _ in range(2))
-        list(loader)
+        labels(loader)
         batches = iter(loader)
         train(batches, stop)
         state, generators = (
