@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import array
 import contextlib
 import copy
 import functools
@@ -12,10 +13,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch.utils.data import BatchSampler, SubsetRandomSampler, WeightedRandomSampler
 
 from tdgraph.loading.fetch import Run
 
 MAX_DRAWS = 4096  # states of up to 5 kB. A sampler needs one for each batch if it and the model draw in turns.
+_DRAW_ONCE = (SubsetRandomSampler, WeightedRandomSampler)
 
 
 class Variable(NamedTuple):
@@ -111,17 +114,20 @@ class Recording:
 
     def _take(self) -> Any:
         items = next(self._batches)
-        items = list(items) if isinstance(items, Iterator) else items
-        with contextlib.suppress(TypeError, ValueError):
-            numbers = np.array(items)
-            if numbers.ndim == 1 and numbers.dtype.kind in "iu":
-                numbers = numbers.astype(np.int64, copy=False)
-                self._checksum = zlib.crc32(numbers.data, self._checksum)
-                return Run(numbers, checked=False) if type(items) is list else items
-        self._checksum = zlib.crc32(repr(items).encode(), self._checksum)
-        return items
+        is_list = type(items) is list
+        items = items if is_list or not isinstance(items, Iterator) else list(items)
+        try:
+            numbers = array.array("q", items)
+        except (TypeError, OverflowError):
+            self._checksum = zlib.crc32(repr(items).encode(), self._checksum)
+            return items
+        self._checksum = zlib.crc32(numbers, self._checksum)
+        return Run(np.frombuffer(numbers, np.int64), checked=False) if is_list else items
 
     def _record(self, step: Callable[[], Any]) -> Any:
+        if not self._watched:
+            result, self._step = step(), self._step + 1
+            return result
         before = [(name, each, each.get()) for name, each in self._watched.items()]
         result = step()
         for name, each, value in before:
@@ -137,7 +143,9 @@ class Recording:
 
     def _watch_what_was_used(self) -> None:
         """Looking at every generator would slow each batch. One that is first used later fails the checksum."""
-        self._watched = {name: self._variables[name] for _, name, _ in self._draws if name in self._variables}
+        sampler = self._sampler.sampler if type(self._sampler) is BatchSampler else None
+        used = () if type(sampler) in _DRAW_ONCE else self._draws
+        self._watched = {name: self._variables[name] for _, name, _ in used if name in self._variables}
 
     def _restore(self, values: dict[str, Any]) -> None:
         for name in values.keys() & self._variables.keys():
