@@ -15,10 +15,13 @@ from torch import Tensor
 from torch_geometric.nn.aggr import Aggregation
 
 from tdgraph.internals.torch import needs_plain_ops
-from tdgraph.ops import formulas, plain, segment_reduce, segment_softmax
-from tdgraph.ops.functional import offset_rows, reduce_rows, reduction_names, softmax_rows
+from tdgraph.ops import tracing
+from tdgraph.ops.checks import as_segments
 from tdgraph.ops.grouping import Groups, group, index_rows
-from tdgraph.ops.plain import fx_leaf
+from tdgraph.ops.reduce import reduce_rows, reduction_names, segment_reduce
+from tdgraph.ops.rows import OffsetRows, Rows
+from tdgraph.ops.softmax import segment_softmax, softmax_rows
+from tdgraph.ops.tracing import fx_leaf
 
 __all__ = ["Pool", "global_add_pool", "global_max_pool", "global_mean_pool", "softmax", "to_dense_batch"]
 
@@ -40,8 +43,10 @@ def _groups(index: Tensor | None, ptr: Tensor | None, size: int | None) -> Group
     return group(_given(index), size) if ptr is None else Groups(ptr.reshape(-1), None)
 
 
-def _plain_groups(rows: Tensor, index: Tensor | None, ptr: Tensor | None, size: int | None) -> formulas.Rows:
-    return index_rows(_given(index), size) if ptr is None else offset_rows(rows, ptr.reshape(-1))
+def _plain_groups(rows: Tensor, index: Tensor | None, ptr: Tensor | None, size: int | None) -> Rows:
+    if ptr is None:
+        return index_rows(_given(index), size)
+    return OffsetRows(as_segments(rows, ptr.reshape(-1))[1], rows.shape[0])
 
 
 def _reduce(
@@ -129,7 +134,7 @@ def to_dense_batch(
         keys = groups.index * count + torch.arange(count, device=x.device)  # distinct, as ONNX has no stable sort
         ptr, order, rows = groups.ptr, None, rows.index_select(0, keys.sort()[1])
         lengths = ptr[1:] - ptr[:-1]
-        max_num_nodes = plain.greatest(lengths) if max_num_nodes is None else plain.as_size(max_num_nodes)
+        max_num_nodes = tracing.greatest(lengths) if max_num_nodes is None else tracing.as_size(max_num_nodes)
     else:
         ptr, order = group(batch, batch_size)
         lengths = ptr.diff()
@@ -166,7 +171,7 @@ class Pool(Aggregation):  # type: ignore[misc]
         **kwargs: Any,
     ) -> Tensor:
         if dim_size is None and ptr is None and needs_plain_ops():  # PyG would fix the number of groups in a trace
-            dim_size = 1 if index is None else plain.group_count(index, None)
+            dim_size = 1 if index is None else tracing.group_count(index, None)
         return super().__call__(x, index, ptr, dim_size, dim, **kwargs)
 
     def forward(

@@ -18,10 +18,10 @@ from torch import Tensor
 from torch.autograd.forward_ad import unpack_dual
 
 from tdgraph.internals.torch import is_traced, is_transformed, needs_plain_ops
-from tdgraph.kernels.stats import check_offsets
-from tdgraph.ops import indexed, plain, segment_broadcast, segment_softmax
+from tdgraph.kernels.statistics import check_offsets
+from tdgraph.ops import indexed, segment_broadcast, segment_softmax, tracing
 from tdgraph.ops.indexed import aligned, aligned_index
-from tdgraph.ops.plain import fx_leaf
+from tdgraph.ops.tracing import fx_leaf
 
 __all__ = [
     "gather_coo",
@@ -170,7 +170,7 @@ def _owners(indptr: Tensor, like: Tensor, rows: int) -> tuple[Tensor, int, int]:
     """The aligned segment of each of `rows` rows; the dimension; and the segments, which rows outside all get."""
     dim = _leading(indptr, like)[1]
     if needs_plain_ops():
-        return aligned(plain.owners(indptr, rows), like, 0), dim, indptr[..., 1:].shape[-1]
+        return aligned(tracing.owners(indptr, rows), like, 0), dim, indptr[..., 1:].shape[-1]
     count = max(indptr.shape[-1] - 1, 0)
     if indptr.is_cpu and not is_traced(indptr) and indptr.numel():
         wrong = ((indptr < 0) | (indptr > rows)).any(-1) | (indptr.diff() < 0).any(-1)
@@ -229,7 +229,7 @@ def gather_csr(src: Tensor, indptr: Tensor, out: Tensor | None = None) -> Tensor
     """The inverse of `segment_csr`. Rows outside all runs keep the values of `out`, or are 0."""
     dim = _leading(indptr, src)[1]
     if needs_plain_ops():
-        rows = plain.greatest(indptr.flatten()[-1:]) if out is None else out.shape[dim]
+        rows = tracing.greatest(indptr.flatten()[-1:]) if out is None else out.shape[dim]
     else:
         rows = out.shape[dim] if out is not None else int(indptr.flatten()[-1]) if indptr.numel() else 0
         if out is None and indptr.dim() == 1 and indptr.numel():

@@ -125,7 +125,7 @@ class Lines:
         return Lines(self.path, self.text, self.offsets[chosen.start : chosen.start + len(chosen) + 1])
 
     def _read(self, index: np.ndarray) -> list[Any]:
-        joined = kernels.load("numba", "gather").join_runs(self.text, self.offsets, index, b"[,]")
+        joined = kernels.on_host("gather").join_runs(self.text, self.offsets, index, b"[,]")
         try:
             values = _DECODER.decode(str(joined, "utf-8", "surrogatepass"))
         except (ValueError, KeyError, TypeError, RuntimeError) as error:

@@ -1,6 +1,8 @@
-"""Gather and reduce, on each back end. Nothing here knows about graphs.
+"""The compiled kernels, and the one place that chooses among them. Nothing here knows about graphs.
 
-A back end's module is imported when it is first chosen, so that importing tdgraph compiles nothing.
+A back end is a folder with one module for each operation, named as the operation's file in `ops/`. Where it has
+no such module, or the module's `VARIANTS` lacks what is asked for, the operation takes its formula in plain torch.
+A module is imported when it is first chosen, so that importing tdgraph compiles nothing.
 """
 
 from __future__ import annotations
@@ -10,11 +12,14 @@ import importlib
 import importlib.util
 import os
 import warnings
-from types import ModuleType
+from collections.abc import Iterable
+from typing import Any
 
 import torch
 
-BACKENDS = ("torch", "numba", "triton", "torch_scatter")
+from tdgraph.internals.torch import is_raw, is_traced, is_transformed
+
+BACKENDS = {"torch": None, "numba": "cpu", "triton": "cuda", "torch_scatter": "torch_scatter"}  # and their folders
 
 # Taken when tdgraph is imported, since the numba modules may first be imported after a fork.
 FIRST_PID = os.getpid()
@@ -35,7 +40,7 @@ def _can_use_triton() -> bool:
     global _triton_works
     if _triton_works is None:
         try:
-            load("triton", "probe").check()
+            importlib.import_module(f"{__name__}.cuda.probe").check()
             _triton_works = True
         except Exception as error:
             _triton_works = False
@@ -64,11 +69,43 @@ def backend_for(tensor: torch.Tensor) -> str:
 
 
 @functools.cache
-def load(backend: str, job: str) -> ModuleType:
-    """The module in which `backend` does `job`, such as "segments" or "gather"."""
+def load(backend: str, operation: str) -> Any:
+    """The module in which `backend` does `operation`, or None."""
+    name = f"{__name__}.{BACKENDS[backend]}.{operation}"
+    if BACKENDS[backend] is None or importlib.util.find_spec(name) is None:
+        return None
     try:
-        return importlib.import_module(f"{__name__}.{backend}_{job}")
+        return importlib.import_module(name)
     except ImportError as error:
         raise RuntimeError(
             f"The {backend} back end cannot run ({error}). Install it, or choose another by TDGRAPH_BACKEND."
         ) from error
+
+
+def kernel_for(operation: str, tensor: torch.Tensor) -> Any:
+    """The module that does `operation` on `tensor`, or None."""
+    backend = backend_for(tensor)
+    if backend == "torch_scatter" and operation == "gather" and tensor.is_cpu:
+        backend = "numba"  # it stands in for the pooling only
+    return load(backend, operation)
+
+
+def eager_kernel(operation: str, tensor: torch.Tensor) -> Any:
+    """As `kernel_for`, for a kernel that is no registered operator: None unless it may read the tensor's memory."""
+    return None if is_traced(tensor) or is_transformed() or not is_raw(tensor) else kernel_for(operation, tensor)
+
+
+def supports(operation: str, tensor: torch.Tensor, variants: Iterable[str] = ()) -> bool:
+    """Whether a kernel does these variants of `operation` on `tensor`. `torch.compile` can trace this."""
+    return not is_transformed() and _supports(backend_for(tensor), operation, *variants)
+
+
+@torch.compiler.assume_constant_result
+def _supports(backend: str, operation: str, *variants: str) -> bool:
+    kernel = load(backend, operation)
+    return kernel is not None and all(variant in kernel.VARIANTS for variant in variants)
+
+
+def on_host(operation: str) -> Any:
+    """The numba module for work on NumPy arrays, such as offsets, which stay on the host under every back end."""
+    return load("numba", operation)

@@ -3,7 +3,7 @@
 The source is one or more *parts* with the same columns, numbered through. `locate` finds the chosen segments
 and the offsets of the result. `copy` then fills every column, and shifts those that hold indices. A tensor is
 read in place as [lanes, rows, items] with any strides, where rows is its ragged dimension. This file describes
-the tensors in tables, which the kernels of numba_gather.py and triton_gather.py read.
+the tensors in tables, which the kernels of cpu/gather.py and cuda/gather.py read.
 """
 
 from __future__ import annotations
@@ -80,6 +80,7 @@ class Plan:
         offsets: for each part and each set, contiguous int64 [segments + 1].
         columns: those that pass `can_copy`.
         numbered: for each set, whether to give the segment of each of its rows.
+        kernel: the back end's module.
     """
 
     def __init__(
@@ -88,10 +89,10 @@ class Plan:
         columns: Sequence[Column],
         numbered: Sequence[bool],
         device: torch.device,
-        backend: str,
+        kernel: Any,
     ) -> None:
         self._device, self._numbered = device, numbered
-        self._host, self._kernel = kernels.load("numba", "gather"), kernels.load(backend, "gather")
+        self._host, self._kernel = kernels.on_host("gather"), kernel
         self._new: Any = (
             memory.empty
             if device.type == "cpu"

@@ -141,7 +141,7 @@ class BudgetSampler(Sampler[list[int]]):
 
     def _fill(self, epoch: int, attempt: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """An order of the graphs, their sizes in that order, and the offsets of full batches."""
-        packing, count = kernels.load("numba", "packing"), len(self._sizes)
+        packing, count = kernels.on_host("packing"), len(self._sizes)
         if self.shuffle:
             entropy = np.random.SeedSequence([self.seed % 2**64, epoch % 2**64, attempt]).generate_state(1)
             order = torch.randperm(
@@ -186,7 +186,7 @@ class BudgetSampler(Sampler[list[int]]):
             # The load is measured by the limit that the whole data set uses most of.
             totals = (int(sizes[:, 0].sum()), int(sizes[:, 1].sum()), len(sizes))
             weights = np.eye(3)[np.argmax([total / limit for total, limit in zip(totals, self._limits)])]
-            cuts = kernels.load("numba", "packing").even_out(sizes, self._limits, steps, weights)
+            cuts = kernels.on_host("packing").even_out(sizes, self._limits, steps, weights)
         self._latest = (epoch, steps, self.num_replicas), order if self._kept is None else self._kept[order], cuts
         return self._latest[1:]
 

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from tdgraph import kernels
-from tdgraph.internals.torch import assert_on_device, assume, is_raw, is_traced, is_transformed
-from tdgraph.ops import plain
+from tdgraph.internals.torch import assert_on_device, assume, is_traced
+from tdgraph.ops.rows import IndexRows
+from tdgraph.ops.tracing import group_count
 
 
 class Groups(NamedTuple):
@@ -23,10 +24,6 @@ class Groups(NamedTuple):
         return rows if self.order is None else torch.empty_like(rows).index_copy(0, self.order, rows)
 
 
-def runs_on_numba(tensor: Tensor) -> bool:
-    return not (is_traced(tensor) or is_transformed()) and kernels.backend_for(tensor) == "numba" and is_raw(tensor)
-
-
 def _checked(index: Tensor) -> Tensor:
     if index.dim() != 1 or index.dtype not in (torch.int64, torch.int32):
         raise ValueError(f"The index must be int64 or int32 [rows], not {index.dtype} {list(index.shape)}")
@@ -38,8 +35,8 @@ def _survey(index: Tensor, size: int | None) -> tuple[int, bool]:
     size = size if size is None else int(size)  # often `batch.max() + 1`
     if not len(index):
         return size or 0, True
-    if runs_on_numba(index):
-        low, high, ordered = kernels.load("numba", "index").survey(index.numpy())
+    if kernel := kernels.eager_kernel("index", index):
+        low, high, ordered = kernel.survey(index.numpy())
     else:
         low, high, ordered = torch.stack([*index.aminmax(), (index[1:] >= index[:-1]).all()]).tolist()
     if low < 0 or (size is not None and high >= size):
@@ -49,8 +46,8 @@ def _survey(index: Tensor, size: int | None) -> tuple[int, bool]:
 
 
 def _offsets(ordered: Tensor, size: int) -> Tensor:
-    if runs_on_numba(ordered):
-        return torch.from_numpy(kernels.load("numba", "index").sorted_offsets(ordered.numpy(), size))
+    if kernel := kernels.eager_kernel("index", ordered):
+        return torch.from_numpy(kernel.sorted_offsets(ordered.numpy(), size))
     return torch.searchsorted(ordered, torch.arange(size + 1, device=ordered.device, dtype=ordered.dtype))
 
 
@@ -71,15 +68,15 @@ def group(index: Tensor, size: int | None) -> Groups:
     return Groups(_offsets(index, size), order)
 
 
-def index_rows(index: Tensor, size: int | None) -> plain.IndexRows:
+def index_rows(index: Tensor, size: int | None) -> IndexRows:
     """What takes the place of `group` in plain operations."""
     index = _checked(index)
-    return plain.IndexRows(index, plain.group_count(index, size))
+    return IndexRows(index, group_count(index, size))
 
 
 def offsets_if_sorted(index: Tensor, size: int | None) -> Tensor | None:
     """The offsets of a CPU index that never decreases, if the numba kernels would serve them."""
-    if not runs_on_numba(index):
+    if not kernels.eager_kernel("index", index):
         return None
     index = _checked(index)
     size, ordered = _survey(index, size)

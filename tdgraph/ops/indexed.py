@@ -9,9 +9,9 @@ from torch import Tensor
 
 from tdgraph import kernels
 from tdgraph.internals.torch import needs_plain_ops, unwatched
-from tdgraph.ops import plain
-from tdgraph.ops.functional import segment_reduce
-from tdgraph.ops.grouping import offsets_if_sorted, runs_on_numba
+from tdgraph.ops import tracing
+from tdgraph.ops.grouping import offsets_if_sorted
+from tdgraph.ops.reduce import segment_reduce
 
 _NUMBA_TYPES = (torch.float32, torch.float64, torch.int64, torch.int32)
 
@@ -41,7 +41,7 @@ def vector_of(index: Tensor, src: Tensor, dim: int) -> Tensor | None:
 def result_shape(src: Tensor, index: Tensor, dim: int, out: Tensor | None, size: int | None) -> list[int]:
     shape = list(src.shape if out is None else out.shape)
     if out is None and needs_plain_ops():
-        shape[dim] = plain.group_count(index, size)
+        shape[dim] = tracing.group_count(index, size)
     elif out is None:
         size = int(size) if isinstance(size, Tensor) else size
         shape[dim] = size if size is not None else int(index.max()) + 1 if index.numel() else 0
@@ -128,13 +128,12 @@ def first_extreme(src: Tensor, index: Tensor, dim: int, start: Tensor, greatest:
     vector = vector_of(index, src, dim)
     rest = src.movedim(dim, 0).shape[1:]
     fits = vector is not None and start.movedim(dim, 0).shape[1:] == rest and start.dtype is src.dtype
-    if vector is not None and fits and src.dtype in _NUMBA_TYPES and runs_on_numba(fixed) and runs_on_numba(vector):
+    kernel = vector is not None and kernels.eager_kernel("index", vector) and kernels.eager_kernel("index", fixed)
+    if vector is not None and kernel and fits and src.dtype in _NUMBA_TYPES:
         x, best = (
             each.movedim(dim, 0).reshape(each.shape[dim], math.prod(rest)).contiguous() for each in (fixed, start)
         )
-        found = kernels.load("numba", "index").first_extreme(
-            x.numpy(), vector.contiguous().numpy(), best.numpy(), greatest
-        )
+        found = kernel.first_extreme(x.numpy(), vector.contiguous().numpy(), best.numpy(), greatest)
         arg = torch.from_numpy(found).view(shape[dim], *rest).movedim(0, dim).contiguous()
     else:
         index = index.expand_as(src)

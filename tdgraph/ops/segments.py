@@ -94,7 +94,7 @@ class Segments:
         if self._index is None:
             with ordinary_tensors():
                 if self.ptr.is_cpu:
-                    self._index = torch.from_numpy(kernels.load("numba", "index").owners(self._host))
+                    self._index = torch.from_numpy(kernels.on_host("index").owners(self._host))
                 else:
                     self._index = torch.repeat_interleave(self.lengths, output_size=self.total)
         return self._index

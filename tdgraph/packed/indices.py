@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 
 from tdgraph import kernels
-from tdgraph.ops.grouping import runs_on_numba
 from tdgraph.ops.segments import Segments, copy_of, host_offsets
 from tdgraph.packed.model import Flat, Key, Packed, Role, SetKey, field_name, set_name
 
@@ -31,7 +30,7 @@ def _starts(values: Tensor, role: Role, segments: Mapping[SetKey, Segments]) -> 
 def _lanes(values: Tensor, role: Role, segments: Mapping[SetKey, Segments]) -> list[tuple[Any, ...]] | None:
     """Each lane of an ordinary index on the CPU, with the offsets of its rows and of its target, for the kernels."""
     ordinary = values.dtype is torch.int64 and role.bounds != "markers" and values.dim() == role.dim + 1 <= 2
-    if not (ordinary and runs_on_numba(values)) or values.shape[-1] != segments[role.set].total:
+    if not (ordinary and kernels.eager_kernel("index", values)) or values.shape[-1] != segments[role.set].total:
         return None
     lanes, rows = values.numpy() if role.dim else [values.numpy()], host_offsets(segments[role.set])
     targets = role.points_to * len(lanes) if len(role.points_to) == 1 else role.points_to
@@ -43,7 +42,7 @@ def _shift_lanes(values: Tensor, role: Role, segments: Mapping[SetKey, Segments]
         return None
     result = torch.empty(values.shape, dtype=torch.int64, device=values.device)
     for (lane, rows, starts), out in zip(lanes, result.numpy() if role.dim else [result.numpy()]):
-        kernels.load("numba", "index").shift_lane(lane, out, rows, starts, sign)
+        kernels.on_host("index").shift_lane(lane, out, rows, starts, sign)
     return result
 
 
@@ -116,7 +115,7 @@ def check_indices(
         if not role.bounds or key in warned or values.is_meta:
             continue
         lanes = _lanes(values, role, packed.segments)
-        if lanes is not None and all(kernels.load("numba", "index").lane_fits(*lane) for lane in lanes):
+        if lanes is not None and all(kernels.on_host("index").lane_fits(*lane) for lane in lanes):
             continue
         if role.bounds != "warning":
             _refuse_strays(key, values, role, strays(values, role, packed.segments), packed.segments, numbers)

@@ -100,14 +100,13 @@ class Selector:
         self._addresses: list[list[int]] = [[] for _ in self.parts]
         self._plan: Any = None
         self._copied: list[Key] = []
-        backend = kernels.backend_for(first.segments[GRAPH].ptr)
-        backend = "numba" if backend == "torch_scatter" and self._device.type == "cpu" else backend
-        if backend not in ("numba", "triton") or is_transformed():
+        kernel = kernels.kernel_for("gather", first.segments[GRAPH].ptr)
+        if kernel is None or is_transformed():
             return
         columns = []
         for key in self._by_torch:
             role, tensors = roles[key], [part.columns[key] for part in self.parts]
-            checked = backend == "numba" and role.is_bounded and tensors[0].dtype in (torch.int64, torch.int32)
+            checked = kernel.CHECKS_INDICES and role.is_bounded and tensors[0].dtype in (torch.int64, torch.int32)
             targets = tuple(map(self._sets.index, role.points_to)) if self.flat or checked else ()
             markers = role.bounds == "markers"
             column = gather.Column(tensors, role.dim, self._sets.index(role.set), targets, markers, self.flat)
@@ -119,7 +118,7 @@ class Selector:
         self._by_torch = [key for key in self._by_torch if key not in self._copied]
         offsets = [[part.offsets(key) for key in self._sets] for part in self.parts]
         self._plan = gather.Plan(
-            offsets, columns, [self.flat and key[0] == "node" for key in self._sets], self._device, backend
+            offsets, columns, [self.flat and key[0] == "node" for key in self._sets], self._device, kernel
         )
         self._addresses = [list(map(Tensor.data_ptr, raw)) for raw in self._raw]
         self._storages = [tensor.untyped_storage() for raw in self._raw for tensor in raw]  # so no address is reused

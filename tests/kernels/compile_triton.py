@@ -18,7 +18,8 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime import JITFunction, driver
 
-from tdgraph.kernels import gather, stats
+from tdgraph.kernels import gather, load
+from tdgraph.kernels import statistics as stats
 
 
 class AbsentGpu:
@@ -60,7 +61,7 @@ def compile_instead(kernel, grid):
 if __name__ == "__main__":
     driver.set_active(AbsentGpu())
     JITFunction.__getitem__ = compile_instead
-    from tdgraph.kernels import triton_segments as segments
+    from tdgraph.kernels.cuda import reduce as segments
 
     jobs = {"sum": [stats.SUM], "max": [stats.MAX, stats.MAX_TIES], "all": list(range(stats.COUNT))}
     cases = [(job, width, torch.float32) for job in ("sum", "max") for width in (1, 3, 64, 256)]
@@ -70,11 +71,11 @@ if __name__ == "__main__":
     for job, width, dtype in cases:
         case = {"job": job, "width": width, "dtype": str(dtype)}
         x, ptr = torch.zeros(1000, width, dtype=dtype), torch.tensor([0, 1000])
-        found = segments.reduce(x, ptr, jobs[job], x)
+        found = segments.measure(x, ptr, jobs[job], x)
         grads = {stat: value for stat, value in found.items() if stat not in (stats.MAX_TIES, stats.MIN_TIES)}
         segments.spread(x, ptr, found, grads, x.shape, dtype, x)
 
     case = {"job": "gather", "width": None}
     column = gather.Column([torch.zeros(2, 9, dtype=torch.int64)], 1, 0, (0,))
-    plan = gather.Plan([[np.array([0, 9])]], [column], [True], torch.device("cpu"), "triton")
+    plan = gather.Plan([[np.array([0, 9])]], [column], [True], torch.device("cpu"), load("triton", "gather"))
     plan.copy(*plan.locate(np.array([0])), [torch.int64])

@@ -18,9 +18,9 @@ import torch
 import tdgraph
 from tdgraph import ops
 from tdgraph.disk.files import map_bytes
-from tdgraph.kernels import numba_tools
-from tdgraph.kernels.numba_threads import run_threaded
-from tdgraph.kernels.numba_tools import kernel
+from tdgraph.kernels.cpu import tools
+from tdgraph.kernels.cpu.threads import run_threaded
+from tdgraph.kernels.cpu.tools import kernel
 
 
 def pooled(seed=0):
@@ -146,8 +146,8 @@ def test_the_cache_of_a_kernel(tmp_path, monkeypatch):
     """It goes stale with any source of the kernels, and a full disk or a damaged file only costs a compilation."""
 
     def run(step, digest):
-        monkeypatch.setattr(numba_tools, "_digest", lambda: digest)
-        helper = numba_tools.inline(lambda value: value + step)
+        monkeypatch.setattr(tools, "_digest", lambda: digest)
+        helper = tools.inline(lambda value: value + step)
         function = kernel(lambda value: helper(value))
         return function(1), sum(function.compiled.stats.cache_hits.values())
 
@@ -166,12 +166,12 @@ def test_the_cache_of_a_kernel(tmp_path, monkeypatch):
 
 
 def test_the_digest_covers_every_helper(tmp_path, monkeypatch):
-    shutil.copytree(Path(numba_tools.__file__).parent, tmp_path / "kernels", ignore=shutil.ignore_patterns("*.nb?"))
-    monkeypatch.setattr(numba_tools, "__file__", str(tmp_path / "kernels" / "numba_tools.py"))
-    digests = [numba_tools._digest.__wrapped__()]
+    shutil.copytree(Path(tools.__file__).parents[1], tmp_path / "kernels", ignore=shutil.ignore_patterns("*.nb?"))
+    monkeypatch.setattr(tools, "__file__", str(tmp_path / "kernels" / "cpu" / "tools.py"))
+    digests = [tools._digest.__wrapped__()]
     for path in tmp_path.rglob("*.py"):
         path.write_text(path.read_text() + "#")
-        digests.append(numba_tools._digest.__wrapped__())
+        digests.append(tools._digest.__wrapped__())
     assert len(set(digests)) == len(digests) > 5
 
 
@@ -194,7 +194,7 @@ import torch, torch_geometric
 from torch_geometric.data import Data
 before = "numba" in sys.modules
 import tdgraph
-assert ("numba" in sys.modules) == before and not any("kernels.numba" in name for name in sys.modules)
+assert ("numba" in sys.modules) == before and not any("kernels.cpu." in name for name in sys.modules)
 assert tdgraph.__file__.startswith(sys.argv[1])
 graphs = tdgraph.collate([Data(x=torch.ones(count, 1)) for count in (2, 3)])
 print(graphs[[1, 0]].ptr.tolist())
@@ -204,7 +204,7 @@ print(graphs[[1, 0]].ptr.tolist())
 def test_without_a_writable_cache_and_without_the_optional_packages(tmp_path):
     shutil.copytree(Path(tdgraph.__file__).parent, tmp_path / "tdgraph", ignore=shutil.ignore_patterns("__pycache__"))
     # Permissions do not bind root, but nobody can make a folder where a file is.
-    blocked = tmp_path / "tdgraph" / "kernels" / "__pycache__"
+    blocked = tmp_path / "tdgraph" / "kernels" / "cpu" / "__pycache__"
     blocked.touch()
     env = {**os.environ, **dict.fromkeys(("NUMBA_CACHE_DIR", "XDG_CACHE_HOME", "HOME"), str(blocked / "none"))}
     done = subprocess.run(

@@ -23,11 +23,11 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch_geometric.data import Batch, Data
 
 from tdgraph import DataLoader, Field, collate, kernels, ops
-from tdgraph.kernels import gather, stats, torch_segments
+from tdgraph.kernels import gather, statistics
 from tests.graphs import L, assert_same_value
 
 triton = pytest.importorskip("triton")
-SOURCES = sorted((Path(ops.__file__).parents[1] / "kernels").glob("triton_*.py"))
+SOURCES = sorted((Path(ops.__file__).parents[1] / "kernels" / "cuda").glob("[a-z]*.py"))
 
 
 @functools.cache
@@ -101,10 +101,10 @@ def grids(launches):
 
 @pytest.mark.parametrize("width", [16 * 65_535 + 1, 64 * 65_535 + 1, 2**31 + 4])
 def test_the_grids_of_wide_rows_fit_cuda(monkeypatch, width):
-    segments = kernels.load("triton", "segments")
+    segments = kernels.load("triton", "reduce")
     launches = [recorded(monkeypatch, segments, f"{name}_kernel") for name in ("reduce", "merge", "spread")]
     x, ptr = torch.empty(300, width, device="meta"), torch.tensor([0, 300], device="meta")
-    segments.spread(x, ptr, {}, segments.reduce(x, ptr, [stats.SUM]), x.shape, x.dtype)
+    segments.spread(x, ptr, {}, segments.measure(x, ptr, [statistics.SUM]), x.shape, x.dtype)
     for each in launches:
         ((_, *across),) = grids(each)
         shape = each.return_value.call_args.kwargs
@@ -116,14 +116,14 @@ def test_the_grids_of_wide_rows_fit_cuda(monkeypatch, width):
 def test_the_grids_of_many_lanes_fit_cuda(monkeypatch, count):
     launches = recorded(monkeypatch, kernels.load("triton", "gather"), "gather_kernel")
     column = gather.Column([torch.empty(70_000, 0)], 1, 0)
-    plan = gather.Plan([[np.array([0, 0])]], [column], [False], torch.device("cpu"), "triton")
+    plan = gather.Plan([[np.array([0, 0])]], [column], [False], torch.device("cpu"), kernels.load("triton", "gather"))
     plan.copy(*plan.locate(np.zeros(count, np.int64)), [torch.float32])
     assert all(max(grid[1:]) <= 65_535 and math.prod(grid) < 2**31 for grid in grids(launches))
     assert sum(grid[1] for grid in grids(launches)) == 70_000
 
 
 def test_rows_that_are_wider_than_one_axis(interpreted, monkeypatch):
-    monkeypatch.setattr(kernels.load("triton", "segments"), "MAX_AXIS", 2)
+    monkeypatch.setattr(kernels.load("triton", "tiles"), "MAX_AXIS", 2)
     x, ptr = torch.randn(263, 65, dtype=torch.float64, requires_grad=True), torch.tensor([0, 260, 263])
 
     def pooled():
@@ -212,7 +212,7 @@ def test_the_formulas_for_cuda_on_the_cpu(monkeypatch):
     monkeypatch.setenv("TDGRAPH_BACKEND", "torch")
     x, ptr = torch.randn(9, 2, dtype=torch.float64, requires_grad=True), torch.tensor([1, 4, 4, 8])
     expected = everything(x, ptr)
-    monkeypatch.setattr(torch_segments, "_needs_sorting", lambda x: x.is_floating_point())
+    monkeypatch.setattr("tdgraph.ops.rows._needs_sorting", lambda x: x.is_floating_point())
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         got = everything(x, ptr)
     torch.testing.assert_close(got, expected)

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from tdgraph import nn, ops
-from tdgraph.ops import autograd
+from tdgraph.ops import broadcast, reduce, softmax
 
 
 def inputs(lengths, device, width=5):
@@ -17,13 +17,13 @@ class TestCompiled:
     def test_opcheck(self, device):
         x, ptr = inputs([3, 0, 4], device)
         pooled = torch.randn(3, 5, device=device, requires_grad=True)
-        kept = [stat.detach() for stat in autograd.reduce_op(x, ptr, "sum max", True)[2:]]
-        calls = [(autograd.reduce_op, (x, ptr, names, True)) for names in ("mean", "sum max std logsumexp")] + [
-            (autograd.reduce_op, (x.detach().half().T.contiguous().T, ptr.int(), "min var", False)),
-            (autograd.reduce_backward_op, (x.detach(), ptr, "sum max", kept, [pooled.detach()] * 2, 7)),
-            (autograd.softmax_op, (x, ptr)),
-            (autograd.softmax_backward_op, (x.detach(), ptr, x.detach())),
-            (autograd.broadcast_op, (pooled, ptr, 7)),
+        kept = [stat.detach() for stat in reduce.reduce_op(x, ptr, "sum max", True)[2:]]
+        calls = [(reduce.reduce_op, (x, ptr, names, True)) for names in ("mean", "sum max std logsumexp")] + [
+            (reduce.reduce_op, (x.detach().half().T.contiguous().T, ptr.int(), "min var", False)),
+            (reduce.reduce_backward_op, (x.detach(), ptr, "sum max", kept, [pooled.detach()] * 2, 7)),
+            (softmax.softmax_op, (x, ptr)),
+            (softmax.softmax_backward_op, (x.detach(), ptr, x.detach())),
+            (broadcast.broadcast_op, (pooled, ptr, 7)),
         ]
         for operator, args in calls:
             assert set(torch.library.opcheck(operator, args).values()) == {"SUCCESS"}

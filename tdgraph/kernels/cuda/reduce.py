@@ -1,24 +1,8 @@
-"""`reduce` and `spread` (see stats.py) for CUDA.
-
-The work is divided by rows. The input is cut into tiles of TILE rows. A segment's *head* runs from its first
-row to the first tile border that is at least TILE rows on, and each tile after that holds one *tail* piece of
-it. No piece has 2 * TILE rows or more, and short segments are never cut. A program takes G pieces, as blocks
-of [G, R rows, C lanes]. Heads write to the output and tails to a scratch buffer, and a second launch merges
-them in a fixed order. There are no atomics, and the grid depends on shapes alone, so the host never waits.
-
-Rows of fewer than four columns are read PACK at a time, as one aligned row of PACK * F lanes. For wider rows,
-the width F is `units * UNIT`, and only UNIT is compiled in: it says how rows are aligned, which wide loads need.
-Triton makes a constant of an argument that is 1, so a narrow row, which is one unit, has a constant width.
-
-Every offset is clamped to the input before it is used. No mask is made of a scalar comparison and a block,
-since Triton 3.9's interpreter gives that an integer type. Triton reads a kernel's annotations too, and refuses
-`typing.Any` on Python 3.10, so they name Triton's own types.
-"""
+"""`segment_reduce` on CUDA, by statistics. tiles.py says how the work is divided."""
 
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Container, Sequence
 
 import torch
@@ -26,111 +10,28 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tdgraph.kernels import stats as names
-from tdgraph.kernels.stats import Stats, accumulator, check_offsets
+from tdgraph.kernels import statistics
+from tdgraph.kernels.cuda.tiles import (
+    INF,
+    TILE,
+    across,
+    block_shape,
+    column_maxima,
+    column_sums,
+    grid_of,
+    merge_shape,
+    next_block,
+    own_lanes,
+    own_pieces,
+    read_block,
+    segment_bounds,
+)
+from tdgraph.kernels.statistics import Stats, accumulator, check_offsets
 
-TILE = tl.constexpr(256)
-MAX_AXIS = 65_535  # of a CUDA grid, after the first
+VARIANTS = ("sum", "mean", "max", "min", "var", "std", "logsumexp")
 MERGE_TILES = tl.constexpr(8)  # tiles that one merging program looks at
-SUM, MEAN, MAX, MIN, MAX_TIES, MIN_TIES, CENTRE, VAR, SUMEXP, DOT = map(tl.constexpr, range(names.COUNT))
-BUILDS_ON = tl.constexpr(names.BUILDS_ON)
-INF = tl.constexpr(math.inf)
-
-
-@triton.jit
-def _bounds(ptr: tl.tensor, segment: tl.tensor, B: tl.tensor, N: tl.tensor) -> tl.tuple:
-    """A segment's first row, the end of its head and its end. Segments -1 and B are the rows outside."""
-    first = tl.load(ptr + segment, (segment >= 0) & (segment <= B), 0).to(tl.int64)
-    last = tl.load(ptr + segment + 1, segment < B, 0).to(tl.int64)
-    first = tl.minimum(tl.maximum(first, 0), N)
-    last = tl.where(segment == B, N, tl.minimum(tl.maximum(last, first), N))
-    return first, tl.minimum(last, (first + 2 * TILE - 1) // TILE * TILE), last
-
-
-@triton.jit
-def _pieces(ptr: tl.tensor, B: tl.tensor, N: tl.tensor, tiles: tl.tensor, G: tl.constexpr) -> tl.tuple:
-    """This program's G pieces. The programs for tails come first, so that long work starts early."""
-    program = tl.program_id(0).to(tl.int64)
-    tile_programs = (tiles + G - 1) // G
-    is_tail = program < tile_programs
-    tile = program * G + tl.arange(0, G)
-    segment = tile - tile_programs * G - 1
-    if is_tail:  # bisect for the segment that holds the tile's first row
-        segment = tl.full((G,), -1, tl.int64)
-        step = tl.full((), 1, tl.int64)
-        while step * 2 <= B + 1:
-            step *= 2
-        while step > 0:
-            probe = segment + step
-            offset = tl.load(ptr + probe, probe <= B, 0)
-            segment = tl.where((probe <= B) & (offset <= tile * TILE), probe, segment)
-            step //= 2
-    first, head_end, last = _bounds(ptr, segment, B, N)
-    start = tl.where(is_tail, tile * TILE, first)
-    tail_end = tl.where(start >= head_end, tl.maximum(tl.minimum(last, start + TILE), start), start)
-    stop = tl.where(is_tail, tail_end, head_end)
-    return is_tail, tile, segment, start, stop, first, head_end, last
-
-
-@triton.jit
-def _lanes(PACK: tl.constexpr, C: tl.constexpr) -> tl.tensor:
-    """This program's C lanes. The blocks of a row are numbered through the grid's second and third axes."""
-    lane = tl.arange(0, C)
-    if PACK == 1:  # a packed row is one block
-        lane = (tl.program_id(2).to(tl.int64) * tl.num_programs(1) + tl.program_id(1)) * C + lane
-    return lane
-
-
-@triton.jit
-def _block(
-    start: tl.tensor,
-    stop: tl.tensor,
-    done: tl.tensor,
-    lane: tl.tensor,
-    F: tl.tensor,
-    PACK: tl.constexpr,
-    R: tl.constexpr,
-) -> tl.tuple:
-    """Offsets of the next block, which of them are in the pieces, and the same rounded out to packed rows."""
-    row = ((start // PACK + done)[:, None] + tl.arange(0, R)[None, :])[:, :, None]
-    lanes = lane[None, None, :]
-    near = (row * PACK < stop[:, None, None]) & (lanes < F * PACK)
-    inside = near
-    if PACK > 1:
-        own = row * PACK + lanes // F
-        inside = near & (own >= start[:, None, None]) & (own < stop[:, None, None])
-    return row * (F * PACK) + lanes, inside, near
-
-
-@triton.jit
-def _read(
-    x: tl.tensor, offsets: tl.tensor, inside: tl.tensor, near: tl.tensor, ragged: tl.tensor, PACK: tl.constexpr
-) -> tl.tensor:
-    """A wide load, unless the input may end within one of these packed rows."""
-    block = tl.load(x + offsets, near.to(tl.int32) > ragged.to(tl.int32), 0)
-    if PACK > 1 and ragged:
-        block = tl.load(x + offsets, inside, 0)
-    return block
-
-
-@triton.jit
-def _total(block: tl.tensor, lane: tl.tensor, F: tl.tensor, PACK: tl.constexpr) -> tl.tensor:
-    """[G, R, C] -> [G, C]: each lane gets the sum of its column."""
-    total = tl.sum(block, 1)
-    if PACK > 1:
-        same = lane[None, :, None] % F == lane[None, None, :] % F
-        total = tl.sum(tl.where(same, total[:, :, None], 0), 1)
-    return total
-
-
-@triton.jit
-def _greatest(block: tl.tensor, lane: tl.tensor, F: tl.tensor, PACK: tl.constexpr) -> tl.tensor:
-    """As `_total`, for the maximum. `tl.max` skips NaN, so those are summed beside it."""
-    top = tl.max(tl.where(block == block, block, -INF), 1)
-    if PACK > 1:
-        same = lane[None, :, None] % F == lane[None, None, :] % F
-        top = tl.max(tl.where(same, top[:, :, None], -INF), 1)
-    return top + _total(tl.where(block == block, 0, block), lane, F, PACK)
+SUM, MEAN, MAX, MIN, MAX_TIES, MIN_TIES, CENTRE, VAR, SUMEXP, DOT = map(tl.constexpr, range(statistics.COUNT))
+BUILDS_ON = tl.constexpr(statistics.BUILDS_ON)
 
 
 @triton.jit
@@ -169,14 +70,14 @@ def reduce_kernel(
 ) -> None:  # fmt: skip
     F = units * UNIT
     wide: tl.constexpr = tails.dtype.element_ty
-    is_tail, tile, segment, start, stop, first, head_end, _last = _pieces(ptr, B, N, tiles, G)
+    is_tail, tile, segment, start, stop, first, head_end, _last = own_pieces(ptr, B, N, tiles, G)
     real = (segment >= 0) & (segment < B)
     stop = tl.where(real, stop, start)
     filled = stop > start
     if is_tail:
         owner = tl.where(filled & (start == head_end), segment, -1)
         tl.store(owners + tile, owner, tile < tl.where(tl.program_id(1) + tl.program_id(2) == 0, tiles, 0))
-    lane = _lanes(PACK, C)
+    lane = own_lanes(PACK, C)
     steps = tl.max(tl.where(filled, (stop + PACK - 1) // PACK - start // PACK, 0))
     stop = tl.where(filled, stop, 0)
     ragged = tl.max(stop) > N // PACK * PACK
@@ -198,8 +99,8 @@ def reduce_kernel(
     sums, shifted, dots, highs, lows = zeros, zeros, zeros, zeros - INF, zeros - INF
     done = tl.zeros((), tl.int64)
     while done < steps:
-        offsets, inside, near = _block(start, stop, done, lane, F, PACK, R)
-        value = _read(x, offsets, inside, near, ragged, PACK).to(wide)
+        offsets, inside, near = next_block(start, stop, done, lane, F, PACK, R)
+        value = read_block(x, offsets, inside, near, ragged, PACK).to(wide)
         if WANT[SUM] or WANT[MEAN]:
             sums += tl.where(inside, value, 0)
         if WANT[MAX]:
@@ -209,26 +110,26 @@ def reduce_kernel(
         if WANT[VAR]:
             shifted += tl.where(inside, value - pivot, 0)
         if WANT[DOT]:
-            dots += tl.where(inside, value * _read(weight, offsets, inside, near, ragged, PACK).to(wide), 0)
+            dots += tl.where(inside, value * read_block(weight, offsets, inside, near, ragged, PACK).to(wide), 0)
         done += R
-    total = _total(sums, lane, F, PACK)
-    top = tl.where(filled[:, None], _greatest(highs, lane, F, PACK), 0)
-    bottom = tl.where(filled[:, None], -_greatest(lows, lane, F, PACK), 0)
-    centre = _total(shifted, lane, F, PACK) / count
+    total = column_sums(sums, lane, F, PACK)
+    top = tl.where(filled[:, None], column_maxima(highs, lane, F, PACK), 0)
+    bottom = tl.where(filled[:, None], -column_maxima(lows, lane, F, PACK), 0)
+    centre = column_sums(shifted, lane, F, PACK) / count
     _put(SUM, WANT, total, outs, tails, place)
     _put(MEAN, WANT, total / count, outs, tails, place)
     _put(MAX, WANT, top, outs, tails, place)
     _put(MIN, WANT, bottom, outs, tails, place)
     _put(CENTRE, WANT, centre, outs, tails, place)
-    _put(DOT, WANT, _total(dots, lane, F, PACK), outs, tails, place)
+    _put(DOT, WANT, column_sums(dots, lane, F, PACK), outs, tails, place)
 
     # The statistics that build on those above read the pieces again, from the cache.
     if WANT[MAX_TIES] or WANT[MIN_TIES] or WANT[VAR] or WANT[SUMEXP]:
         top_ties, bottom_ties, squares, exps = zeros, zeros, zeros, zeros
         done = tl.zeros((), tl.int64)
         while done < steps:
-            offsets, inside, near = _block(start, stop, done, lane, F, PACK, R)
-            value = _read(x, offsets, inside, near, ragged, PACK).to(wide)
+            offsets, inside, near = next_block(start, stop, done, lane, F, PACK, R)
+            value = read_block(x, offsets, inside, near, ragged, PACK).to(wide)
             if WANT[MAX_TIES]:
                 top_ties += (inside & _hits(value, top[:, None, :])).to(wide)
             if WANT[MIN_TIES]:
@@ -239,10 +140,10 @@ def reduce_kernel(
             if WANT[SUMEXP]:
                 exps += tl.exp(tl.where(inside, value - _finite(top)[:, None, :], -INF))
             done += R
-        _put(MAX_TIES, WANT, _total(top_ties, lane, F, PACK), outs, tails, place)
-        _put(MIN_TIES, WANT, _total(bottom_ties, lane, F, PACK), outs, tails, place)
-        _put(VAR, WANT, _total(squares, lane, F, PACK) / count, outs, tails, place)
-        _put(SUMEXP, WANT, tl.where(filled[:, None], _total(exps, lane, F, PACK), 1), outs, tails, place)
+        _put(MAX_TIES, WANT, column_sums(top_ties, lane, F, PACK), outs, tails, place)
+        _put(MIN_TIES, WANT, column_sums(bottom_ties, lane, F, PACK), outs, tails, place)
+        _put(VAR, WANT, column_sums(squares, lane, F, PACK) / count, outs, tails, place)
+        _put(SUMEXP, WANT, tl.where(filled[:, None], column_sums(exps, lane, F, PACK), 1), outs, tails, place)
 
 
 @triton.jit
@@ -298,9 +199,9 @@ def _merged(
             totals += tl.where(mask, value, 0)
         done += R
     if stat == MAX:
-        result = _greatest(totals, lane, F, 1)
+        result = column_maxima(totals, lane, F, 1)
     elif stat == MIN:
-        result = -_greatest(totals, lane, F, 1)
+        result = -column_maxima(totals, lane, F, 1)
     else:
         result = tl.sum(totals, 1)
     return result
@@ -332,11 +233,11 @@ def merge_kernel(
     F = units * UNIT
     tile = tl.program_id(0).to(tl.int64) * MERGE_TILES
     end = tl.minimum(tile + MERGE_TILES, tiles)
-    lane = _lanes(1, C)[None, None, :]
+    lane = own_lanes(1, C)[None, None, :]
     while tile < end:
         segment = tl.load(owners + tile)
         if segment >= 0:
-            rows = _bounds(ptr, segment, B, N)
+            rows = segment_bounds(ptr, segment, B, N)
             place = (segment * F, tile, lane, tiles.to(tl.int64) * F)
             for stat in tl.static_range(DOT + 1):
                 if WANT[stat] and BUILDS_ON[stat] == stat:
@@ -364,10 +265,10 @@ def spread_kernel(
 ) -> None:  # fmt: skip
     F = units * UNIT
     wide: tl.constexpr = grads[0].dtype.element_ty
-    _is_tail, _tile, segment, start, stop, first, _head_end, last = _pieces(ptr, B, N, tiles, G)
+    _is_tail, _tile, segment, start, stop, first, _head_end, last = own_pieces(ptr, B, N, tiles, G)
     filled = stop > start
     real = (filled & (segment >= 0) & (segment < B))[:, None, None]
-    lane = _lanes(PACK, C)
+    lane = own_lanes(PACK, C)
     steps = tl.max(tl.where(filled, (stop + PACK - 1) // PACK - start // PACK, 0))
     stop = tl.where(filled, stop, 0)
     ragged = tl.max(stop) > N // PACK * PACK
@@ -391,10 +292,10 @@ def spread_kernel(
 
     done = tl.zeros((), tl.int64)
     while done < steps:
-        offsets, inside, near = _block(start, stop, done, lane, F, PACK, R)
+        offsets, inside, near = next_block(start, stop, done, lane, F, PACK, R)
         result = tl.broadcast_to(constant, (G, R, C))
         if WANT[MAX] or WANT[MIN] or WANT[VAR] or WANT[SUMEXP] or WANT[DOT]:
-            value = _read(x, offsets, inside, near, ragged, PACK).to(wide)
+            value = read_block(x, offsets, inside, near, ragged, PACK).to(wide)
             if WANT[MAX]:
                 result += tl.where(_hits(value, top), to_top, 0)
             if WANT[MIN]:
@@ -404,57 +305,20 @@ def spread_kernel(
             if WANT[SUMEXP]:
                 result += scale * tl.exp(value - _finite(top))
             if WANT[DOT]:
-                result += value * (_read(weight, offsets, inside, near, ragged, PACK).to(wide) - dot)
+                result += value * (read_block(weight, offsets, inside, near, ragged, PACK).to(wide) - dot)
         tl.store(out + offsets, tl.where(real, result, 0).to(out.dtype.element_ty), inside)
         done += R
 
 
-def _units(width: int, itemsize: int) -> dict[str, int]:
-    unit = width if width < 4 else math.gcd(width, 16 // itemsize)
-    if width >= 2**31:  # `units * UNIT` has the type of `units`, and this makes that int64
-        unit = 1
-    return {"units": width // unit, "UNIT": unit}
-
-
-@functools.cache
-def block_shape(width: int, itemsize: int) -> dict[str, int]:
-    """A block of 16 bytes a thread for 4 warps, about as tall as a small graph."""
-    vector = 16 // itemsize
-    pack = vector // math.gcd(width, vector) if width < 4 else 1
-    lanes = min(triton.next_power_of_2(width * pack), 16 * vector)
-    elements = min(256 * vector, 1024)
-    rows = min(max(32 // pack, 1), elements // lanes)
-    return {**_units(width, itemsize), "PACK": pack, "G": elements // (rows * lanes), "R": rows, "C": lanes}
-
-
-@functools.cache
-def merge_shape(width: int, itemsize: int) -> dict[str, int]:
-    """Tall and narrow, so that many programs share one long segment."""
-    lanes = min(triton.next_power_of_2(width), 16)
-    return {**_units(width, itemsize), "R": min(1024 // lanes, 256), "C": lanes}
-
-
-def _across(width: int, lanes: int) -> tuple[int, int]:
-    """The grid's second and third axes, for `_lanes`. Blocks beyond the row's end are masked."""
-    blocks = -(-width // lanes)
-    layers = -(-blocks // MAX_AXIS)
-    return -(-blocks // layers), layers
-
-
-def _grid(segments: int, tiles: int, width: int, shape: dict[str, int]) -> tuple[int, int, int]:
-    group = shape["G"]
-    return -(-tiles // group) + -(-(segments + 2) // group), *_across(width, shape["C"])
-
-
 def _slots(tensors: Stats, filler: Tensor) -> tuple[Tensor, ...]:
-    return tuple(tensors.get(stat, filler) for stat in range(names.COUNT))
+    return tuple(tensors.get(stat, filler) for stat in range(statistics.COUNT))
 
 
 def _flags(stats: Container[int]) -> tuple[bool, ...]:
-    return tuple(stat in stats for stat in range(names.COUNT))
+    return tuple(stat in stats for stat in range(statistics.COUNT))
 
 
-def reduce(x: Tensor, ptr: Tensor, want: Sequence[int], weight: Tensor | None = None) -> Stats:
+def measure(x: Tensor, ptr: Tensor, want: Sequence[int], weight: Tensor | None = None) -> Stats:
     (rows, width), segments, dtype = x.shape, ptr.shape[0] - 1, accumulator(x.dtype)
     if ptr.is_cpu:
         check_offsets(ptr, rows)
@@ -466,10 +330,10 @@ def reduce(x: Tensor, ptr: Tensor, want: Sequence[int], weight: Tensor | None = 
     owners = x.new_empty(max(tiles, 1), dtype=torch.int64)
     shared = ptr, _slots(outs, tails), tails, owners, segments, rows, tiles, flags
     with torch.cuda.device_of(x):
-        reduce_kernel[_grid(segments, tiles, width, shape)](x, x if weight is None else weight, *shared, **shape)
+        reduce_kernel[grid_of(segments, tiles, width, shape)](x, x if weight is None else weight, *shared, **shape)
         if tiles > 1:
             shape = merge_shape(width, tails.element_size())
-            merge_kernel[(-(-tiles // MERGE_TILES.value), *_across(width, shape["C"]))](*shared, **shape)
+            merge_kernel[(-(-tiles // MERGE_TILES.value), *across(width, shape["C"]))](*shared, **shape)
     return outs
 
 
@@ -491,7 +355,7 @@ def spread(
     tiles, block, filler = -(-rows // TILE.value), block_shape(width, out.element_size()), next(iter(grads.values()))
     inputs = (out if tensor is None else tensor for tensor in (x, weight))
     with torch.cuda.device_of(out):
-        spread_kernel[_grid(segments, tiles, width, block)](
+        spread_kernel[grid_of(segments, tiles, width, block)](
             out,
             *inputs,
             ptr,
@@ -504,3 +368,7 @@ def spread(
             **block,
         )
     return out
+
+
+forward = functools.partial(statistics.forward, measure)
+backward = functools.partial(statistics.backward, spread)

@@ -25,25 +25,10 @@ _BYTES = ir.IntType(8).as_pointer()
 inline: Callable[[Callable[..., Any]], Any] = numba.njit(**_HELPER)
 
 
-def one_of(*functions: Callable[..., Any]) -> Any:
-    """A function `(tag, *args)` that is `functions[len(tag) - 1]`. The others are not compiled for that tuple."""
-    helpers = [inline(function) for function in functions]
-
-    def chosen(tag: Any, *args: Any) -> Any:
-        return functions[len(tag) - 1](*args)
-
-    @overload(chosen, jit_options=_HELPER)
-    def _compiled(tag, *args):  # type: ignore[no-untyped-def]  # noqa: ANN001, ANN002, ANN202
-        helper = helpers[len(tag) - 1]
-        return lambda tag, *args: helper(*args)
-
-    return chosen
-
-
 @functools.cache
 def _digest() -> str:
     """Of the source of all kernels, any of which may hold a helper or a constant of another."""
-    sources = sorted(Path(__file__).parent.rglob("*.py"))
+    sources = sorted(Path(__file__).parents[1].rglob("*.py"))
     return hashlib.sha256(b"".join(map(Path.read_bytes, sources))).hexdigest()
 
 

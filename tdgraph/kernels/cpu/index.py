@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from tdgraph.kernels.numba_tools import kernel
+from tdgraph.kernels.cpu.tools import kernel
 
 
 @kernel

@@ -21,7 +21,7 @@ from numba.extending import intrinsic
 
 from tdgraph.internals.torch import native_library
 from tdgraph.kernels import FIRST_PID
-from tdgraph.kernels.numba_tools import kernel
+from tdgraph.kernels.cpu.tools import kernel
 
 _INT, _WORD, _BYTES = ir.IntType(32), ir.IntType(64), ir.IntType(8).as_pointer()
 _BODY = ir.FunctionType(ir.VoidType(), [_BYTES])

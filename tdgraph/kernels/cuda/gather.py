@@ -1,4 +1,4 @@
-"""The gather of gather.py on a GPU: one small upload and one launch for all columns, and the host never waits.
+"""The gather of ../gather.py on a GPU: one small upload and one launch for all columns, and the host never waits.
 
 A *job* is one lane of a column, or the numbering of one set. The grid is segments x jobs x shares; the shares
 of a segment take its blocks in turn, so that one large graph does not set the time. Jobs that do not fit one
@@ -15,6 +15,7 @@ from torch import Tensor
 
 from tdgraph.kernels import gather
 
+CHECKS_INDICES = False
 BLOCK = 512
 MAX_SHARES = 64
 MAX_AXIS = 65_535  # of a CUDA grid, after the first

@@ -1,5 +1,6 @@
-"""`reduce` and `spread` (see stats.py) for the CPU.
+"""`segment_reduce` on the CPU.
 
+A lone sum, mean or extreme of ordinary segments is one loop: see segment_loops.py. All else goes by statistics.
 Segments are cut into pieces that fit the cache. Each statistic is a short loop over a piece, so several of
 them cost one pass over memory. Threads take runs of pieces with equal numbers of rows, and the pieces of a
 long segment are merged in float64. The cuts depend on the width alone, so the thread count changes no bit.
@@ -16,17 +17,26 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tdgraph.kernels.memory import empty
-from tdgraph.kernels.numba_threads import run_threaded
-from tdgraph.kernels.numba_tools import (
-    cast,
-    exp,
-    inline,
-    kernel,
-    pointer,
-    size_of,
+from tdgraph.kernels import statistics
+from tdgraph.kernels.cpu.segment_loops import (
+    NARROW,
+    PIECE_ROWS,
+    THREADED_ELEMENTS,
+    ZERO,
+    Arrays,
+    SegmentLoop,
+    extreme_of,
+    finite,
+    fold,
+    row_at,
+    suits,
+    total_of,
 )
-from tdgraph.kernels.stats import (
+from tdgraph.kernels.cpu.simd import RUN, fence, fill_run, stream_line, sum_run
+from tdgraph.kernels.cpu.threads import run_threaded
+from tdgraph.kernels.cpu.tools import cast, exp, inline, kernel, pointer, size_of
+from tdgraph.kernels.memory import dense, empty
+from tdgraph.kernels.statistics import (
     BUILDS_ON,
     CENTRE,
     COUNT,
@@ -44,14 +54,11 @@ from tdgraph.kernels.stats import (
     check_offsets,
 )
 
+VARIANTS = ("sum", "mean", "max", "min", "var", "std", "logsumexp")
 PIECE_ELEMENTS = 16384
-PIECE_ROWS = 256  # at least, however wide the rows are
-THREADED_ELEMENTS = 1 << 17  # below this, waking threads costs more than it saves
-NARROW = 8  # below this width, a loop along a column beats a loop along a row
-WIDE = 128  # from this width, four rows at once are too far apart for the processor to read ahead
+UNCACHED = 1 << 24  # the bytes from which a gradient would not stay in the cache anyway
 
 START, STOP, SEGMENT, FIRST, LENGTH = range(5)  # a piece: its rows, its segment and that one's rows
-ZERO = {torch.float32: np.float32(0), torch.float64: np.float64(0)}
 
 
 @kernel
@@ -77,64 +84,13 @@ def _cut(ptr: Any, rows: int, limit: int) -> Any:
 
 
 @inline
-def finite(value: Any) -> Any:
-    return value if abs(value) < np.inf else cast(0, value)
-
-
-@inline
-def _step(stat: int, total: Any, x: Any, i: int, a: Any, b: Any, c: int) -> Any:
-    """`total` with element `i`, of column `c`, taken in. `a` and `b` are what `stat` builds on."""
-    value = x[i]
-    if stat == SUM:
-        return total + value
-    if stat == MAX:
-        return value if (value > total) | (value != value) else total
-    if stat == MIN:
-        return value if (value < total) | (value != value) else total
-    if stat == MAX_TIES:
-        return total + cast((value == a[c]) | (value != value), value)
-    if stat == CENTRE:
-        return total + (value - a[c])
-    if stat == VAR:
-        return total + (value - a[c] - b[c]) * (value - a[c] - b[c])
-    if stat == SUMEXP:
-        return total + exp(value - finite(a[c]))
-    return total + value * a[i]
-
-
-@inline
-def fold(stat: int, out: Any, x: Any, rows: int, width: int, a: Any, b: Any, initial: Any) -> None:
-    """out[c] = `stat` over column c of the `rows` rows at `x`."""
-    if width < NARROW:
-        for c in range(width):
-            total = initial
-            for r in range(rows):
-                total = _step(stat, total, x, r * width + c, a, b, c)
-            out[c] = total
-        return
-    for c in range(width):
-        out[c] = initial
-    sweeps = rows // 4 if width < WIDE else 0
-    for r in range(sweeps):  # four rows a sweep: `out` is loaded and stored a quarter as often
-        i = 4 * r * width
-        for c in range(width):
-            total = _step(stat, out[c], x, i + c, a, b, c)
-            total = _step(stat, total, x, i + width + c, a, b, c)
-            total = _step(stat, total, x, i + 2 * width + c, a, b, c)
-            out[c] = _step(stat, total, x, i + 3 * width + c, a, b, c)
-    for r in range(4 * sweeps, rows):
-        for c in range(width):
-            out[c] = _step(stat, out[c], x, r * width + c, a, b, c)
-
-
-@inline
 def _divide(out: Any, source: Any, width: int, count: Any) -> None:
     for c in range(width):
         out[c] = source[c] / count
 
 
 @kernel
-def _reduce(pieces: Any, values: int, weights: int, outs: Any, width: int, zero: Any, low: int, high: int) -> None:
+def _measure(pieces: Any, values: int, weights: int, outs: Any, width: int, zero: Any, low: int, high: int) -> None:
     """Row p of each of `outs` = that statistic of piece p."""
     pitch = width * size_of(zero)
     for p in range(low, high):
@@ -302,7 +258,7 @@ def _run(function: Any, elements: int, pieces: Any, *args: Any) -> None:
         function(pieces, *args, 0, len(pieces))
 
 
-def reduce(x: Tensor, ptr: Tensor, want: Sequence[int], weight: Tensor | None = None) -> Stats:
+def measure(x: Tensor, ptr: Tensor, want: Sequence[int], weight: Tensor | None = None) -> Stats:
     (rows, width), segments, dtype = x.shape, ptr.shape[0] - 1, accumulator(x.dtype)
     pieces, zero = _pieces(ptr, rows, width), ZERO[dtype]
     outs = parts = {stat: x.new_empty((segments, width), dtype=dtype) for stat in want}
@@ -310,7 +266,7 @@ def reduce(x: Tensor, ptr: Tensor, want: Sequence[int], weight: Tensor | None = 
         if len(pieces) > segments:
             parts = {stat: x.new_empty((len(pieces), width), dtype=dtype) for stat in want}
         values, weights = _widened(x, dtype), _widened(weight, dtype)
-        _run(_reduce, rows * width, pieces, values[1], weights[1], _addresses(parts), width, zero)
+        _run(_measure, rows * width, pieces, values[1], weights[1], _addresses(parts), width, zero)
         if parts is not outs:
             _merge(pieces, _addresses(parts), _addresses(outs), width, zero)
     return outs
@@ -335,3 +291,101 @@ def spread(
         args = (out.data_ptr(), values[1], weights[1]), _addresses(stats), _addresses(grads), width, ZERO[wide]
         _run(_spread, rows * width, pieces, *args)
     return out if wide is dtype else out.to(dtype)
+
+
+def _sums(mean: bool, ptr: Any, low: int, high: int, width: int, at: Arrays, zero: Any) -> None:
+    for s in range(low, high):
+        out = row_at(at.out, s, width, zero)
+        if width == 1 and ptr[s + 1] + RUN <= at.rows:
+            total = 0.0
+            for first in range(ptr[s], ptr[s + 1], RUN):
+                total += sum_run(row_at(at.x, first, 1, zero), min(ptr[s + 1] - first, RUN))
+            out[0] = total
+        else:
+            total_of(SUM, out, at.x, at.x, ptr[s], ptr[s + 1], width, at.scratch, zero)
+        if mean:
+            count = cast(max(ptr[s + 1] - ptr[s], 1), zero)
+            for c in range(width):
+                out[c] /= count
+
+
+def _sums_backward(mean: bool, ptr: Any, low: int, high: int, width: int, at: Arrays, zero: Any) -> None:
+    end, row, pitch = ptr[high], pointer(at.scratch, zero), width * size_of(zero)
+    streams = at.rows * pitch >= UNCACHED and (at.out | pitch) % 64 == 0
+    for s in range(low, high):
+        rows, out, grad = ptr[s + 1] - ptr[s], row_at(at.out, ptr[s], width, zero), row_at(at.grad, s, width, zero)
+        if width == 1 and ptr[s + 1] + RUN <= end:  # what reaches into later segments is overwritten
+            value = grad[0] / cast(rows, zero) if mean else grad[0]
+            for first in range(ptr[s], ptr[s + 1], RUN):
+                fill_run(row_at(at.out, first, 1, zero), value)
+        else:
+            for c in range(width):
+                row[c] = grad[c] / cast(rows, zero) if mean else grad[c]
+            for r in range(rows):
+                if streams:
+                    for byte in range(0, pitch, 64):
+                        stream_line(at.out + (ptr[s] + r) * pitch + byte, at.scratch + byte)
+                else:
+                    for c in range(width):
+                        out[r * width + c] = row[c]
+    fence()
+
+
+def _extremes(least: bool, ptr: Any, low: int, high: int, width: int, at: Arrays, zero: Any) -> None:
+    for s in range(low, high):
+        x = row_at(at.x, ptr[s], width, zero)
+        extreme_of(least, row_at(at.out, s, width, zero), x, ptr[s + 1] - ptr[s], width, zero)
+
+
+def _extremes_backward(flag: bool, ptr: Any, low: int, high: int, width: int, at: Arrays, zero: Any) -> None:
+    """One pass gives each extreme the whole gradient. Only ties need a second."""
+    ties = pointer(at.scratch, zero)
+    for s in range(low, high):
+        rows, x, out = ptr[s + 1] - ptr[s], row_at(at.x, ptr[s], width, zero), row_at(at.out, ptr[s], width, zero)
+        top, grad, hits = row_at(at.extremes, s, width, zero), row_at(at.grad, s, width, zero), np.int32(0)
+        if width == 1:
+            best, whole = top[0], grad[0]
+            for r in range(rows):
+                hit = (x[r] == best) | (x[r] != x[r])
+                out[r], hits = whole if hit else zero, cast(hits + hit, hits)
+        else:
+            for r in range(rows):
+                for c in range(width):
+                    value, whole = x[r * width + c], grad[c]
+                    hit = (value == top[c]) | (value != value)
+                    out[r * width + c], hits = whole if hit else zero, cast(hits + hit, hits)
+        if rows and (hits != width or rows * width >> 31):
+            fold(MAX_TIES, ties, x, rows, width, top, x, zero)
+            for r in range(rows):
+                for c in range(width):
+                    out[r * width + c] /= ties[c]
+
+
+_SUMS = SegmentLoop(_sums, fills_rows=False), SegmentLoop(_sums_backward, fills_rows=True)
+_EXTREMES = SegmentLoop(_extremes, fills_rows=False), SegmentLoop(_extremes_backward, fills_rows=True)
+# The loops of the forward and the backward pass, and their flag.
+_LOOPS: dict[tuple[str, ...], Any] = {
+    ("sum",): (*_SUMS, False),
+    ("mean",): (*_SUMS, True),
+    ("max",): (*_EXTREMES, False),
+    ("min",): (*_EXTREMES, True),
+}
+
+
+def forward(x: Tensor, ptr: Tensor, names: tuple[str, ...], for_backward: bool) -> list[Tensor]:
+    loops, rows = _LOOPS.get(names), x.shape[0]
+    if loops is None or not suits(ptr, rows, x):
+        return statistics.forward(measure, x, ptr, names, for_backward)
+    result = loops[0].run(loops[2], ptr, rows, dense(x))
+    # The caller may write to its result. The loop counts the ties itself.
+    return [result, result.clone()] if for_backward and loops[0] is _EXTREMES[0] else [result]
+
+
+def backward(
+    x: Tensor | None, ptr: Tensor, names: tuple[str, ...], kept: Sequence[Tensor], grads: Sequence[Tensor], rows: int
+) -> Tensor:
+    loops = _LOOPS.get(names)
+    if loops is None or not suits(ptr, rows, grads[0]):
+        return statistics.backward(spread, x, ptr, names, kept, grads, rows)
+    x, extremes = (dense(x), kept[0].contiguous()) if kept and x is not None else (None, None)
+    return loops[1].run(loops[2], ptr, rows, x, dense(grads[0]), extremes)

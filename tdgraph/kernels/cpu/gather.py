@@ -1,4 +1,4 @@
-"""The gather of gather.py on the CPU. It is serial: it is bound by memory, and must work in forked workers."""
+"""The gather of ../gather.py on the CPU. It is serial: it is bound by memory, and must work in forked workers."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from tdgraph.kernels.cpu.tools import copy_bytes, inline, kernel, pointer, prefetch
 from tdgraph.kernels.gather import (
     ADDRESS,
     ITEM_SIZE,
@@ -21,8 +22,8 @@ from tdgraph.kernels.gather import (
     SHIFTED,
     TARGETS,
 )
-from tdgraph.kernels.numba_tools import copy_bytes, inline, kernel, pointer, prefetch
 
+CHECKS_INDICES = True
 AHEAD = 8  # segments between a prefetch and its use
 LINE, SHORT = 64, 1 << 14  # a short run is copied line by line, which beats a call of memcpy
 

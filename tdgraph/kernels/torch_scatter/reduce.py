@@ -1,10 +1,8 @@
-"""The part of `reduce` and `spread` (see stats.py) that torch-scatter can do: SUM, MAX and MIN.
-
-ops/formulas.py builds the other reductions from these.
-"""
+"""The part of `segment_reduce` that torch-scatter can do: sums, and extremes without their gradient."""
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 
@@ -12,7 +10,10 @@ import torch
 import torch_scatter
 from torch import Tensor
 
-from tdgraph.kernels.stats import MAX, SUM, Stats, accumulator, check_offsets
+from tdgraph.kernels import statistics
+from tdgraph.kernels.statistics import MAX, SUM, Stats, accumulator, check_offsets
+
+VARIANTS = ("sum",)
 
 
 def _safe(ptr: Tensor, rows: int) -> Tensor:
@@ -22,7 +23,7 @@ def _safe(ptr: Tensor, rows: int) -> Tensor:
     return ptr.long().clamp(0, rows).cummax(0).values
 
 
-def reduce(x: Tensor, ptr: Tensor, want: Sequence[int]) -> Stats:
+def measure(x: Tensor, ptr: Tensor, want: Sequence[int]) -> Stats:
     (stat,) = want
     x, ptr = x.to(accumulator(x.dtype)), _safe(ptr, x.shape[0])
     if ptr.shape[0] == 1 or not x.numel():  # it divides by these sizes
@@ -42,3 +43,7 @@ def spread(x: None, ptr: Tensor, stats: Stats, grads: Stats, shape: tuple[int, i
     if out.numel() and grads[SUM].numel():
         torch_scatter.gather_csr(grads[SUM], ptr, out)
     return out.to(dtype)
+
+
+forward = functools.partial(statistics.forward, measure)
+backward = functools.partial(statistics.backward, spread)

@@ -1,0 +1,1 @@
+"""The torch-scatter back end, which only `TDGRAPH_BACKEND` chooses."""
