@@ -1,6 +1,6 @@
-"""`GraphBatch`: a thin face on `Packed`.
+"""`GraphBatch`: the public interface to a `Packed`.
 
-core.py holds the state, and leaves.py and face.py its jagged view. fields.py is the PyG side, and
+core.py holds the state, and tensordict_view.py with jagged.py shows it to tensordict. fields.py is the PyG side, and
 tensorlike.py the operations of a tensor. graph_batch.py puts them together, and writer.py streams to disk.
 """
 

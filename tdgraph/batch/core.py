@@ -7,27 +7,31 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from tdgraph.batch.face import ENTRIES, Face
+from tdgraph.batch.tensordict_view import ENTRIES, TensorDictView
 from tdgraph.internals.tensordict import Hooks, entries, unchecked
 from tdgraph.internals.torch import is_transformed, is_within_export, ordinary_tensors, version
 from tdgraph.ops.segments import undo_writes
 from tdgraph.packed.indices import shift
-from tdgraph.packed.model import Key, Packed, field_name
+from tdgraph.packed.keys import (
+    Key,
+    field_name,
+)
+from tdgraph.packed.model import Packed
 
 Self = TypeVar("Self", bound="Core")
 
 
 class Core(Hooks):
-    _packed: Packed | None  # None until the face that tensordict made is taken back
+    _packed: Packed | None  # None until the view that tensordict made is read back
     _single: bool  # one graph, with batch_size []
-    _face: Face | None
+    _view: TensorDictView | None
     _shifted: dict[Key, tuple[Tensor, int]]  # each index as it was handed out, and its column's version then
     _selector: Any
 
     @classmethod
     def _of(cls: type[Self], packed: Packed | None, single: bool = False) -> Self:
         batch = object.__new__(cls)
-        batch.__dict__.update(_packed=packed, _single=single, _face=None, _shifted={}, _selector=None)
+        batch.__dict__.update(_packed=packed, _single=single, _view=None, _shifted={}, _selector=None)
         return batch
 
     def _like(self: Self, packed: Packed) -> Self:
@@ -36,8 +40,8 @@ class Core(Hooks):
 
     def _current(self) -> Packed:
         """The graphs as they are now. Every operation starts here."""
-        if self._face is not None and self._face.has_changed():
-            self._take_back(self._face)
+        if self._view is not None and self._view.has_changed():
+            self._read_back(self._view)
         packed = self._packed
         assert packed is not None
         if not torch.compiler.is_compiling():
@@ -60,13 +64,13 @@ class Core(Hooks):
                 )
 
     @torch.compiler.disable
-    def _take_back(self, face: Face) -> None:
+    def _read_back(self, view: TensorDictView) -> None:
         before = self._packed
         try:
-            self._store(face.take_back(before))
+            self._store(view.read_back(before))
         except Exception:
             if before is not None:
-                face.refresh(before)
+                view.refresh(before)
             raise
 
     def _store(self, packed: Packed) -> None:
@@ -81,8 +85,8 @@ class Core(Hooks):
             )
         }
         self.__dict__.update(_packed=packed, _shifted=shifted, _selector=None)
-        if self._face is not None:
-            self._face.refresh(packed)
+        if self._view is not None:
+            self._view.refresh(packed)
 
     def _replace(self, packed: Packed) -> None:
         """The one way in which a batch's own methods change it."""
@@ -105,11 +109,11 @@ class Core(Hooks):
 
     def _entries(self, *names: str) -> Any:
         packed = self._current()
-        if self._face is None:
-            self.__dict__["_face"] = Face(unchecked(self.batch_size, packed.device), foreign=False)
-        assert self._face is not None
-        self._face.fill(packed, names)
-        return self._face.root
+        if self._view is None:
+            self.__dict__["_view"] = TensorDictView(unchecked(self.batch_size, packed.device), foreign=False)
+        assert self._view is not None
+        self._view.fill(packed, names)
+        return self._view.root
 
     def _level(self, name: str) -> Any:
         return entries(self._entries(name))[name]
@@ -121,19 +125,19 @@ class Core(Hooks):
                 "batch.ptr), and pool with tdgraph.ops.segment_reduce(x, ptr)."
             )
         # tensordict may be in the middle of its own work, with leaves that disagree, so they are not read here.
-        if self._face is not None and len(self._face.filled) == len(ENTRIES):
-            return self._face.root
+        if self._view is not None and len(self._view.filled) == len(ENTRIES):
+            return self._view.root
         return self._entries(*ENTRIES)
 
     @classmethod
     def _adopt(cls: type[Self], tensordict: Any) -> Self:
         batch = cls._of(None, not tensordict.batch_dims)
-        batch.__dict__["_face"] = Face(tensordict, foreign=True)
+        batch.__dict__["_view"] = TensorDictView(tensordict, foreign=True)
         return batch
 
     def _derived(self, result: Any) -> None:
-        if result._packed is None and self._face is not None:
-            result._face.sizes_hint = self._face.sizes_hint if self._packed is None else self._packed.segments
+        if result._packed is None and self._view is not None:
+            result._view.sizes_hint = self._view.sizes_hint if self._packed is None else self._packed.segments
 
     @property
     def batch_size(self) -> torch.Size:
@@ -150,7 +154,7 @@ class Core(Hooks):
 
     @property
     def is_locked(self) -> bool:
-        return self._face is not None and self._face.root.is_locked
+        return self._view is not None and self._view.root.is_locked
 
     @property
     def names(self) -> list[None]:

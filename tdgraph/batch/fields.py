@@ -12,10 +12,26 @@ from tdgraph.batch.core import Core
 from tdgraph.internals import pyg
 from tdgraph.packed.edit import Entry, assign, without_type
 from tdgraph.packed.field import Field, unless_restated
-from tdgraph.packed.model import Item, Key, Packed, Role, SetKey, Store, field_name, own_set, set_name
+from tdgraph.packed.keys import (
+    NOTES,
+    Item,
+    Key,
+    SetKey,
+    Store,
+    field_name,
+    own_set,
+    rule_name,
+    set_name,
+)
+from tdgraph.packed.kinds import (
+    FIELD_NOTES,
+    NUMBERS,
+    STACKED,
+)
+from tdgraph.packed.model import Packed, Role
 from tdgraph.packed.select import narrow
 from tdgraph.pyg import rules
-from tdgraph.pyg.write import collate_exotic, put, split, to_graphs
+from tdgraph.pyg.write import put, split, to_graphs
 
 MISSING: Any = object()
 DERIVED = ("batch", "ptr", "num_nodes", "num_edges", "num_graphs")
@@ -34,7 +50,7 @@ class FieldAccess(Core):
             return self._value(packed, key)
         nested: dict[str, Any] = {}
         for each, role in packed.schema.roles.items():
-            if each[:2] == key and role.form != "notes":
+            if each[:2] == key and role.kind is not FIELD_NOTES:
                 put(nested, each[1:], self._value(packed, each))
         if not nested and name in WIDTHS:
             if store is None and packed.schema.heterogeneous:
@@ -46,13 +62,11 @@ class FieldAccess(Core):
 
     def _value(self, packed: Packed, key: Key) -> Any:
         role, column = packed.schema.roles[key], packed.columns[key]
-        if self._single and role.form != "rows":
+        if self._single and not role.kind.is_ragged:
             return split(packed, key)[0]
         if role.points_to:
             return self._index(packed, key)
-        if isinstance(column, Tensor):
-            return column
-        return collate_exotic(packed, key)[0] if role.form == "exotic" and len(column) else column.tolist()
+        return column if role.kind.is_tensor else role.kind.collate(key, column, packed.columns.get((*key, NOTES)))[0]
 
     def _derive(self, packed: Packed, store: Store, name: str) -> Any:
         if name == "num_graphs":
@@ -216,7 +230,7 @@ class FieldAccess(Core):
 
     def _leaves(self, packed: Packed, key: Key, value: Any) -> list[tuple[Key, Any]]:
         """The tensors within a dict or a list, as `_read` gives those. A list may also be one value a graph."""
-        kind = rules.kind_of(value)
+        kind = rules.type_of(value)
         was_list = any(each[: len(key) + 1] == (*key, Item(0)) for each in packed.columns)
         if kind == "mapping":
             places = list(value.items())
@@ -227,7 +241,7 @@ class FieldAccess(Core):
         return [leaf for step, each in places for leaf in self._leaves(packed, (*key, step), each)]
 
     def _entry(self, packed: Packed, key: Key, value: Any, field: Field | None) -> Entry:
-        kind, old = rules.kind_of(value), packed.schema.roles.get(key)
+        kind, old = rules.type_of(value), packed.schema.roles.get(key)
         if isinstance(value, Tensor) and value.is_nested:
             raise TypeError(f"{field_name(key)} is jagged. Assign its .values(), or put it in batch.nodes or the like.")
         if kind == "exotic" and not isinstance(value, Mapping):
@@ -235,16 +249,16 @@ class FieldAccess(Core):
         if kind == "wrapped":
             value = value.as_tensor()
         if kind == "number" and self._single:
-            return Entry(torch.tensor([value], device=packed.device), Role(form="number"), field)
+            return Entry(torch.tensor([value], device=packed.device), Role(kind=NUMBERS), field)
         if not isinstance(value, Tensor):
             return Entry([value] if self._single and value is not None else value, field=field)
         model = pyg.template(packed.schema.data_class)
-        dim = model.__cat_dim__(rules.rule_name(key), value, pyg.stand_in_storage(key[0]))
-        stacked = dim is None if old is None else old.form == "stacked"
+        dim = model.__cat_dim__(rule_name(key), value, pyg.stand_in_storage(key[0]))
+        stacked = dim is None if old is None else old.kind is STACKED
         if self._single and (not value.dim() or (field.level == "graph" and len(value) != 1 if field else stacked)):
-            return Entry(value[None], Role(form="stacked"), field)
-        role = Role(form="stacked") if dim is None else Role(dim=dim % max(value.dim(), 1))
-        role, targets = rules.aim_by_name(key, role, packed.schema.heterogeneous)
+            return Entry(value[None], Role(kind=STACKED), field)
+        role = Role(kind=STACKED) if dim is None else Role(dim=dim % max(value.dim(), 1))
+        role, targets = rules.targets_by_name(key, role, packed.schema.heterogeneous)
         role = role._replace(points_to=targets)
         if old is None and field is None and not value.is_floating_point() and value.dtype is not torch.bool:
             _refuse_own_increment(packed, key, role, value)
@@ -257,7 +271,7 @@ def _refuse_own_increment(packed: Packed, key: Key, role: Role, value: Tensor) -
     if not differs and rules.has_own_rules(packed.schema.data_class) and len(packed):
         at = int(sum(map(packed.lengths, packed.segments)).argmax())  # type: ignore[union-attr]
         (graph,) = to_graphs(narrow(packed, at, at + 1))
-        inc = torch.as_tensor(graph.__inc__(rules.rule_name(key), value, pyg.stores(graph).get(key[0])))
+        inc = torch.as_tensor(graph.__inc__(rule_name(key), value, pyg.stores(graph).get(key[0])))
         differs = inc.flatten().tolist() != ([packed.lengths(target)[at] for target in role.points_to] or [0])
     if differs:
         raise ValueError(

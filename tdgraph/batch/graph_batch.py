@@ -13,9 +13,9 @@ from tensordict import TensorClass
 from torch import Tensor
 
 from tdgraph import ops
-from tdgraph.batch.face import ENTRIES
+from tdgraph.batch.convert import read_any
 from tdgraph.batch.inherited import refusal, refuse_the_rest
-from tdgraph.batch.sources import read_any
+from tdgraph.batch.tensordict_view import ENTRIES
 from tdgraph.batch.tensorlike import TensorLike
 from tdgraph.disk import read as disk_read
 from tdgraph.disk import sharing
@@ -26,12 +26,20 @@ from tdgraph.ops.segments import Segments
 from tdgraph.packed.edit import refuse_unseen_order
 from tdgraph.packed.field import Field, Fields
 from tdgraph.packed.indices import check_indices, flatten
+from tdgraph.packed.keys import (
+    GRAPH,
+    Key,
+    SetKey,
+    field_name,
+    set_name,
+    steps,
+)
 from tdgraph.packed.memory import compact
-from tdgraph.packed.model import GRAPH, Key, Packed, SetKey, field_name, set_name, steps
+from tdgraph.packed.model import Packed
 from tdgraph.packed.pad import Padding, Size, pad
 from tdgraph.packed.roles import check_named, named_set
 from tdgraph.packed.subgraph import as_mask, keep_rows
-from tdgraph.pyg.source import only_nodes
+from tdgraph.pyg.read import only_nodes
 from tdgraph.pyg.write import BatchWriter, to_graphs, warn_unknown
 
 
@@ -198,7 +206,7 @@ class GraphBatch(TensorLike, TensorClass, metaclass=KeepsOverrides, entries=ENTR
             values = self._index(packed, key) if role.points_to else packed.columns[key]
             values = values.movedim(role.dim, 0) if role.dim else values
             set_key = role.set
-            if level is not None and self._set_key(level) not in (set_key, *role.rivals):
+            if level is not None and self._set_key(level) not in (set_key, *role.alternatives):
                 raise ValueError(f"{field_name(key)} belongs to the {set_name(set_key)}, not to level {level!r}")
         else:
             set_key = self._set_key("node" if level is None else level)
@@ -302,7 +310,7 @@ class GraphBatch(TensorLike, TensorClass, metaclass=KeepsOverrides, entries=ENTR
             fields = [
                 f"{'.'.join(steps(key if key[0] != set_key[1] else (None, *key[1:])))} {_summary(packed.columns[key])}"
                 for key, role in packed.schema.roles.items()
-                if role.set == set_key and role.form not in ("notes", "count")
+                if role.set == set_key and role.kind.is_field
             ]
             if fields or set_key[0] in ("node", "edge"):
                 label = "graphs" if set_key == GRAPH else f"{packed.segments[set_key].total} {set_name(set_key)}"

@@ -12,17 +12,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tdgraph.batch.face import LEVELS, with_leaves
+from tdgraph.batch.convert import read_any
 from tdgraph.batch.fields import FieldAccess
-from tdgraph.batch.leaves import path_of, to_leaf
-from tdgraph.batch.sources import read_any
+from tdgraph.batch.jagged import path_of, to_leaf
+from tdgraph.batch.tensordict_view import LEVELS, with_leaves
 from tdgraph.internals.frameworks import lightning_asks_batch_size
 from tdgraph.internals.torch import parse_to
 from tdgraph.packed import memory
 from tdgraph.packed.field import declarations
 from tdgraph.packed.indices import check_indices
 from tdgraph.packed.join import cat
-from tdgraph.packed.model import Packed, field_name
+from tdgraph.packed.keys import (
+    field_name,
+)
+from tdgraph.packed.model import Packed
 from tdgraph.packed.roles import same
 from tdgraph.packed.select import Selector, narrow, positions, select, wrapped
 
@@ -184,7 +187,7 @@ class TensorLike(FieldAccess):
         return getattr(cls, name)(*args, **(kwargs or {}))
 
     def _map_tensors(self: Self, function: Callable[[Tensor], Tensor]) -> Self:
-        return self._like(memory.map_tensors(self._current(), lambda tensor, _: function(tensor)))
+        return self._like(memory.map_tensors(self._current(), lambda _, tensor: function(tensor)))
 
     def to(self: Self, *args: Any, **kwargs: Any) -> Self:
         """A batch on another device, or with its floating fields in another type. Takes what `Tensor.to` does."""
@@ -263,7 +266,7 @@ class TensorLike(FieldAccess):
             self.set_fields(other)
             return self
         new = other._current()
-        own = [key for key, role in self._current().schema.roles.items() if role.form not in ("notes", "count")]
+        own = [key for key, role in self._current().schema.roles.items() if role.kind.is_field]
         lacking = [field_name(key) for key in own if key not in new.columns]
         if other.batch_size != self.batch_size or lacking:
             fault = f"lacks {', '.join(lacking)}" if lacking else f"has the size {list(other.batch_size)}"

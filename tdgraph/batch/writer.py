@@ -17,16 +17,19 @@ from torch.utils.data import Dataset, IterableDataset
 from torch_geometric.data import Batch
 from tqdm.auto import tqdm
 
+from tdgraph.batch.convert import read_any
 from tdgraph.batch.core import Core
-from tdgraph.batch.sources import read_any
 from tdgraph.disk.manifest import folder_of
 from tdgraph.disk.write import Transaction
 from tdgraph.internals import pyg
 from tdgraph.packed.field import Fields, IfPresent, check_declarations, declarations, declared
 from tdgraph.packed.indices import check_indices
-from tdgraph.packed.model import Key, Packed
+from tdgraph.packed.keys import (
+    Key,
+)
+from tdgraph.packed.model import Packed
 from tdgraph.packed.select import narrow
-from tdgraph.pyg import source as pyg_source
+from tdgraph.pyg import read
 from tdgraph.pyg.read_graphs import as_graph, read_graphs
 
 PIECE_BYTES, PIECE_GRAPHS = 1 << 25, 1024  # what separate graphs are packed up to before they are written
@@ -97,7 +100,7 @@ class DatasetWriter:
             raise RuntimeError("This DatasetWriter is closed")
         before, is_dataset = self._transaction.written, isinstance(source, Dataset)
         countable = isinstance(source, (Core, Dataset, list, tuple)) and isinstance(source, Sized)
-        hidden = not self._progress or (not isinstance(source, Core) and pyg_source.is_one_graph(source))
+        hidden = not self._progress or (not isinstance(source, Core) and read.is_one_graph(source))
         total = len(source) if countable and not isinstance(source, IterableDataset) else None
         try:
             with tqdm(total=total, unit=" graphs", delay=0 if is_dataset else 1, disable=hidden) as bar:
@@ -116,13 +119,13 @@ class DatasetWriter:
         return IfPresent({**self._fields, **{key: saved[key] for key in saved if not declared(self._fields, key)}})
 
     def _pieces(self, source: Any) -> Iterator[Packed]:
-        source = source if isinstance(source, Core) else pyg_source.as_pyg(source)
+        source = source if isinstance(source, Core) else read.as_pyg(source)
         if _is_packed(source):
             packed = read_any(source, self._declared())[0]
             for start in range(0, max(len(packed), 1), RUN):
                 yield packed if len(packed) <= RUN else narrow(packed, start, min(start + RUN, len(packed)))
             return
-        samples = [source] if pyg_source.is_one_graph(source) else pyg_source.samples(source)
+        samples = [source] if read.is_one_graph(source) else read.samples(source)
         for packed_already, run in itertools.groupby(samples, lambda sample: isinstance(sample, (Core, Batch))):
             if packed_already:
                 yield from itertools.chain.from_iterable(map(self._pieces, run))
@@ -196,4 +199,4 @@ def _weight(value: Any) -> int:
 
 
 def _is_packed(source: Any) -> bool:
-    return isinstance(source, Core) or (pyg_source.is_packed(source) and not pyg_source.is_one_graph(source))
+    return isinstance(source, Core) or (read.is_packed(source) and not read.is_one_graph(source))

@@ -22,8 +22,19 @@ from tdgraph.disk.files import Array
 from tdgraph.disk.manifest import Manifest
 from tdgraph.disk.values import to_lines
 from tdgraph.ops.segments import Segments, offsets_of
-from tdgraph.packed.join import has_exact_numbers, is_exact, reconcile
-from tdgraph.packed.model import GRAPH, NOTES, Key, Packed, SetKey, field_name, objects
+from tdgraph.packed.join import has_exact_numbers, reconcile
+from tdgraph.packed.keys import (
+    GRAPH,
+    NOTES,
+    Key,
+    SetKey,
+    field_name,
+)
+from tdgraph.packed.kinds import (
+    objects,
+)
+from tdgraph.packed.model import Packed
+from tdgraph.packed.tensors import is_exact
 
 BLOCK = 1 << 16  # the most graphs whose sizes or Python values are written at once
 
@@ -75,11 +86,13 @@ def append(folder: Path, written: Written | None, part: Packed) -> Written:
         sets = _renamed_sets(folder, written, earlier)
     count, sizes, values, lines = len(saved), sizes_of(part), {}, {}
     for key, column in part.columns.items():
-        if isinstance(column, Tensor):
-            values[key] = _append_rows(folder, saved.values.get(key), key, column, part, count)
+        role = part.schema.roles[key]
+        stored = role.kind.save(key, column, role.dim)
+        if role.kind.is_tensor:
+            values[key] = _append_rows(folder, saved.values.get(key), key, stored, part, count)
         else:
             text = (saved.values[key], saved.lines[key]) if key in saved.lines else _new_column(folder, saved, key)
-            values[key], lines[key] = _append_lines(folder, *text, key, column)
+            values[key], lines[key] = _append_lines(folder, *text, key, stored)
     sets = {key: files.extend_offsets(folder, array, sizes[key]) for key, array in sets.items()}
     is_plain = saved.class_name in (Data.__name__, HeteroData.__name__)  # else `load` must warn of the subclass
     class_name = part.schema.data_class.__name__ if is_plain else saved.class_name
@@ -91,7 +104,7 @@ def _check_declarations(saved: Manifest, part: Packed) -> None:
     for key, role in part.schema.roles.items():
         old = saved.schema.roles.get(key, role)
         if role.declared and not old.declared:
-            fits = role.set in (old.set, *old.rivals) or (role.set == GRAPH and key[0] is not None)
+            fits = role.set in (old.set, *old.alternatives) or (role.set == GRAPH and key[0] is not None)
             if not fits or (role.points_to and (role.points_to != old.points_to or old.bounds in ("", "warning"))):
                 raise ValueError(
                     f"{field_name(key)} is declared for graph {len(saved)} in another way than it was guessed for the "
@@ -126,13 +139,10 @@ def _renamed_sets(folder: Path, written: Written, now: Sizes) -> dict[SetKey, Ar
     return sets
 
 
-def _append_rows(folder: Path, array: Array | None, key: Key, column: Tensor, part: Packed, count: int) -> Array:
+def _append_rows(folder: Path, array: Array | None, key: Key, rows: Tensor, part: Packed, count: int) -> Array:
     role = part.schema.roles[key]
     if array is not None and role.dim < len(array.shape) and not part.segments[role.set].total:
         return array  # a value with no rows often has a careless shape and type
-    if column.layout is not torch.strided or column.is_quantized or column.is_meta:
-        raise TypeError(f"{field_name(key)} is a sparse, quantized or meta tensor, which cannot be saved")
-    rows = column.movedim(role.dim, 0)
     if array is None or not array.shape[0]:
         array = files.create(folder, rows.dtype, tuple(rows.shape[1:]))
     if array.shape[1:] != rows.shape[1:]:

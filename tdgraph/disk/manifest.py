@@ -17,7 +17,16 @@ from torch_geometric.data import Data, HeteroData
 from tdgraph.disk import files
 from tdgraph.disk.files import Array
 from tdgraph.disk.values import DTYPES, decode, encode
-from tdgraph.packed.model import GRAPH, TENSOR_FORMS, Key, Role, Schema, SetKey, field_name
+from tdgraph.packed.keys import (
+    GRAPH,
+    Key,
+    SetKey,
+    field_name,
+)
+from tdgraph.packed.kinds import (
+    kind_named,
+)
+from tdgraph.packed.model import Role, Schema
 
 FORMAT = 1
 NAME, DRAFT = "meta.json", "tdgraph-meta.tmp"
@@ -64,13 +73,13 @@ def _role_entries(role: Role, places: dict[SetKey, int]) -> dict[str, Any]:
     return {
         "set": places[role.set],
         "dim": role.dim,
-        "form": role.form,
+        "form": role.kind.name,
         "points_to": [places[each] for each in role.points_to],
         "shift_shape": role.shift_shape,
         "bounds": role.bounds,
         "declared": role.declared,
         "guessed": role.guessed,
-        "rivals": [places[each] for each in role.rivals if each in places],
+        "rivals": [places[each] for each in role.alternatives if each in places],
     }
 
 
@@ -78,13 +87,13 @@ def _parse_role(entry: dict[str, Any], sets: list[Any]) -> Role:
     return Role(
         set=sets[entry["set"]],
         dim=entry["dim"],
-        form=entry["form"],
+        kind=kind_named(entry["form"]),
         points_to=tuple(sets[at] for at in entry["points_to"]),
         shift_shape=tuple(entry["shift_shape"]),
         bounds=entry["bounds"],
         declared=entry["declared"],
         guessed=entry["guessed"],
-        rivals=tuple(sets[at] for at in entry["rivals"]),
+        alternatives=tuple(sets[at] for at in entry["rivals"]),
     )
 
 
@@ -157,10 +166,10 @@ def _parse(meta: dict[str, Any]) -> Manifest:
     for entry in own["fields"]:
         key = tuple(decode(entry["key"]))
         role = roles[key] = _parse_role(entry, keys)
-        if role.form != "count":
+        if role.kind.has_column:
             values[key] = array(entry["values"])
-        if role.form not in (*TENSOR_FORMS, "count"):
-            lines[key] = array(entry["lines"])
+            if not role.kind.is_tensor:
+                lines[key] = array(entry["lines"])
     heterogeneous = bool(own["heterogeneous"])
     schema = Schema(HeteroData if heterogeneous else Data, tuple(decode(own["types"])), roles, heterogeneous)
     return Manifest(schema, str(own["class"]), meta["shape"] == [], sets, values, lines)

@@ -60,11 +60,11 @@ def map_all(folder: Path, saved: Manifest) -> Packed:
         for key, array in saved.sets.items()
     }
     columns: dict[Any, Any] = {}
+    stored: Any
     for key, array in saved.values.items():
-        rows, dim = files.read(folder, array), saved.schema.roles[key].dim
-        if key in saved.lines:
-            columns[key] = Lines(array.path(folder), rows.numpy(), files.read_offsets(folder, saved.lines[key]))
-        else:
-            with ordinary_tensors():
-                columns[key] = rows.movedim(0, dim) if dim else rows
+        role, stored = saved.schema.roles[key], files.read(folder, array)
+        with ordinary_tensors():
+            if key in saved.lines:
+                stored = Lines(array.path(folder), stored.numpy(), files.read_offsets(folder, saved.lines[key]))
+            columns[key] = role.kind.load(stored, role.dim)
     return Packed(saved.schema, segments, columns)

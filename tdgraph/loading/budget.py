@@ -15,7 +15,7 @@ from torch.utils.data import IterableDataset, Sampler
 
 from tdgraph import kernels
 from tdgraph.loading.collater import leaves
-from tdgraph.loading.parcel import Parcel
+from tdgraph.loading.packed_batch import PackedBatch
 from tdgraph.loading.sources import NotPacked, Resolver, Stamp, stamp_of
 from tdgraph.pyg.read_graphs import as_graph
 
@@ -213,7 +213,7 @@ def sizes_checksum(sampler: BudgetSampler) -> int | None:
 
 def check_batch(sampler: BudgetSampler, fetched: Any) -> None:
     """Warn once of a batch over the limits. An edit within a graph of a list, or a transform, leaves no other sign."""
-    sets = [each for parcel in leaves(fetched) if isinstance(parcel, Parcel) for each in parcel.totals.items()]
+    sets = [each for part in leaves(fetched) if isinstance(part, PackedBatch) for each in part.totals.items()]
     for level, limit in zip(("node", "edge"), sampler._limits):
         total = sum(rows for key, rows in sets if key[0] == level)
         if total > limit and not sampler._overrun:

@@ -13,7 +13,7 @@ from torch.utils.data import IterableDataset
 
 from tdgraph.internals.frameworks import lightning_is_saving
 from tdgraph.loading.budget import BudgetSampler, sizes_checksum
-from tdgraph.loading.progress import (
+from tdgraph.loading.sampling import (
     Tickets,
     draw_second_order,
     draw_seed,

@@ -1,4 +1,4 @@
-"""Make parcels of separate samples, and batches of parcels."""
+"""Pack separate samples, and make the user's batch of a `PackedBatch`."""
 
 from __future__ import annotations
 
@@ -13,17 +13,21 @@ from torch_geometric.loader.dataloader import Collater as PygCollater
 from torch_geometric.typing import TensorFrame
 
 from tdgraph.batch import GraphBatch
-from tdgraph.batch.sources import read_any
+from tdgraph.batch.convert import read_any
 from tdgraph.internals import pyg
-from tdgraph.loading.parcel import Parcel
+from tdgraph.loading.packed_batch import PackedBatch
 from tdgraph.ops.segments import send
 from tdgraph.packed.field import Fields
 from tdgraph.packed.indices import check_indices, shift_all
-from tdgraph.packed.model import Flat, Key, Packed, Store
+from tdgraph.packed.keys import (
+    Key,
+    Store,
+)
+from tdgraph.packed.model import Flat, Packed
 from tdgraph.packed.pad import Padding, pad
+from tdgraph.pyg.read import is_one_graph
 from tdgraph.pyg.read_graphs import as_graph, read_graphs
 from tdgraph.pyg.rules import Unsupported
-from tdgraph.pyg.source import is_one_graph
 from tdgraph.pyg.write import BatchWriter, numbered_stores, warn_unknown
 
 
@@ -63,11 +67,14 @@ class Collater:
         self._writer: BatchWriter | None = None
         self._followed: set[str] | None = set()  # the names seen in the first batch; then None
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state, _writer=None)
+
     def __call__(self, samples: Sequence[Any]) -> Any:
         return self.deliver(self.pack(samples), None)
 
     def numbered(self, packed: Packed) -> list[Store] | None:
-        """See `Parcel`. Padding gives every node type a mask, from which PyG can tell its size."""
+        """See `PackedBatch`. Padding gives every node type a mask, from which PyG can tell its size."""
         if not self.flat:
             return None
         if self.padding is not None:
@@ -75,7 +82,7 @@ class Collater:
         return numbered_stores(packed.schema, self.exclude, packed.segments)
 
     def pack(self, samples: Sequence[Any], numbers: Sequence[int] | None = None) -> Any:
-        """What PyG's collate gives, with a `Parcel` in place of each `Batch`."""
+        """What PyG's collate gives, with a `PackedBatch` in place of each `Batch`."""
         if isinstance(samples, GraphBatch):
             samples = [samples]
         first = samples[0]
@@ -115,11 +122,11 @@ class Collater:
         numbered = self.numbered(packed)
         if self.padding is not None:
             packed = pad(self.padding.as_before(packed), self.padding)
-        return Parcel(shift_all(packed) if self.flat else packed, numbered)
+        return PackedBatch(shift_all(packed) if self.flat else packed, numbered)
 
     def deliver(self, fetched: Any, device: torch.device | None) -> Any:
         """The batch, on `device`, from the result of `pack`."""
-        if isinstance(fetched, Parcel):
+        if isinstance(fetched, PackedBatch):
             result = self._open(fetched, device)
         else:
             result = map_leaves(lambda value: self._open(value, device), fetched)
@@ -129,7 +136,7 @@ class Collater:
         return result
 
     def _open(self, value: Any, device: torch.device | None) -> Any:
-        if not isinstance(value, Parcel):
+        if not isinstance(value, PackedBatch):
             if device is None or not hasattr(value, "to"):
                 return value
             return send(value, device) if isinstance(value, torch.Tensor) else value.to(device)

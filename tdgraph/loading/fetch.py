@@ -1,4 +1,4 @@
-"""What torch's loader takes for the data set: it turns the numbers of a batch's graphs into a parcel."""
+"""What torch's loader takes for the data set: it turns the numbers of a batch's graphs into a `PackedBatch`."""
 
 from __future__ import annotations
 
@@ -11,8 +11,8 @@ from torch.utils.data import get_worker_info
 
 from tdgraph.internals.torch import set_worker_dataset
 from tdgraph.loading.collater import Collater
-from tdgraph.loading.parcel import Parcel
-from tdgraph.loading.sources import NotPacked, Resolver, Source, fetch_samples, stamp_of
+from tdgraph.loading.packed_batch import PackedBatch
+from tdgraph.loading.sources import NotPacked, PackedDataset, Resolver, fetch_samples, stamp_of
 from tdgraph.loading.transport import for_transport
 from tdgraph.packed.select import Selector, positions, wrapped
 
@@ -34,7 +34,7 @@ class Run:
 class Gather:
     """Copies graphs straight out of packed storage."""
 
-    def __init__(self, source: Source, collater: Collater) -> None:
+    def __init__(self, source: PackedDataset, collater: Collater) -> None:
         self.numbers, self.padding = source.numbers, collater.padding
         self.count = sum(map(len, source.parts)) if source.numbers is None else len(source.numbers)
         self.selector = Selector(source.parts, collater.flat, collater.warned)
@@ -42,12 +42,12 @@ class Gather:
         if len(source.parts) > 1 and not self.selector.is_compiled:
             raise NotPacked("the joined data sets differ in the type, shape or device of a field")
 
-    def __call__(self, items: Iterable[Any]) -> Parcel:
+    def __call__(self, items: Iterable[Any]) -> PackedBatch:
         index = items.numbers if type(items) is Run else positions(items)
         if not (type(items) is Run and items.checked):
             index = wrapped(index, self.count)
         chosen = index if self.numbers is None else self.numbers[index]
-        return Parcel(self.selector(chosen, index, self.padding), self.numbered)
+        return PackedBatch(self.selector(chosen, index, self.padding), self.numbered)
 
 
 class Fetcher:

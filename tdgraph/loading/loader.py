@@ -18,7 +18,7 @@ from tdgraph.loading.checkpoint import Progress, side_generator
 from tdgraph.loading.collater import Collater, PygCollater
 from tdgraph.loading.fetch import Fetcher, Gather, StreamPacker, start_worker, unchanged
 from tdgraph.loading.finish import Finisher, needs_single_graphs
-from tdgraph.loading.progress import Tickets, Turn, draw_seed, epoch_keeper, length
+from tdgraph.loading.sampling import Tickets, Turn, draw_seed, epoch_keeper, length
 from tdgraph.loading.sources import NotPacked, Resolver
 from tdgraph.packed.field import Fields
 from tdgraph.packed.pad import Padding
@@ -135,7 +135,7 @@ class DataLoader(TorchLoader):  # type: ignore[type-arg]
         settings.update(self.__dict__, **_NOT_RUNNING, _resolver=None)
         set_workers_of(inner, None)
         if self.collate_fn is self._collater and self.device is not None:
-            settings["pin_memory"] = False  # `Parcel.open` pins what goes to a GPU
+            settings["pin_memory"] = False  # `PackedBatch.open` pins what goes to a GPU
         if isinstance(self.dataset, IterableDataset) or self.batch_sampler is None:
             settings["collate_fn"] = StreamPacker(self.collate_fn)
             return inner

@@ -19,7 +19,7 @@ from tdgraph.packed.indices import check_indices
 from tdgraph.packed.join import reconcile
 from tdgraph.packed.model import Packed
 from tdgraph.packed.select import positions, wrapped
-from tdgraph.pyg import source
+from tdgraph.pyg import read
 from tdgraph.pyg.read_storage import Storage
 from tdgraph.pyg.rules import Unsupported
 
@@ -40,7 +40,7 @@ class Stamp:
         return all(map(operator.is_, self.things, other.things)) and self.values == other.values
 
 
-class Source(NamedTuple):
+class PackedDataset(NamedTuple):
     """Item i of the data set is graph `numbers[i]` of `parts`, counted through; or graph i, without `numbers`."""
 
     parts: list[Packed]
@@ -49,7 +49,7 @@ class Source(NamedTuple):
 
 
 class Resolver:
-    """Finds the `Source` of a data set as it is now. A storage is read again only if it has changed."""
+    """Finds the `PackedDataset` of a data set as it is now. A storage is read again only if it has changed."""
 
     def __init__(self, fields: Fields | None = None, exclude: Collection[str] = ()) -> None:
         self.fields, self.exclude = fields, exclude
@@ -58,7 +58,7 @@ class Resolver:
     def __reduce__(self) -> tuple[Any, ...]:
         return Resolver, (self.fields, self.exclude)
 
-    def __call__(self, dataset: Any) -> Source:
+    def __call__(self, dataset: Any) -> PackedDataset:
         parts: dict[int, tuple[int, Packed]] = {}
         self._stamp = Stamp()
         numbers = self._visit(dataset, parts)
@@ -72,18 +72,18 @@ class Resolver:
             raise NotPacked(f"the joined data sets do not fit together: {error}") from error
         chosen = None if isinstance(numbers, range) and not numbers.start else positions(numbers)
         self._stamp.values.append(numbers if chosen is None else chosen.tobytes())
-        return Source(found, chosen, self._stamp)
+        return PackedDataset(found, chosen, self._stamp)
 
     def _visit(self, dataset: Any, parts: dict[int, tuple[int, Packed]]) -> range | np.ndarray:
         """The number of each of its graphs. `parts` gains what they lie in, each with its first number."""
         for wrapper in (Subset, ConcatDataset):
-            if isinstance(dataset, wrapper) and (name := source.overrides(dataset, wrapper, *_ACCESS)):
+            if isinstance(dataset, wrapper) and (name := read.overrides(dataset, wrapper, *_ACCESS)):
                 raise NotPacked(f"{type(dataset).__name__} has a {name}() of its own")
         if isinstance(dataset, ConcatDataset):
             return np.concatenate([positions(self._visit(each, parts)) for each in dataset.datasets])
         if isinstance(dataset, Subset):
             return _take(self._visit(dataset.dataset, parts), dataset.indices)
-        if not isinstance(dataset, GraphBatch) and (reason := source.why_not_packed(dataset)):
+        if not isinstance(dataset, GraphBatch) and (reason := read.why_not_packed(dataset)):
             raise NotPacked(reason)
         key = id(dataset if isinstance(dataset, GraphBatch) else pyg.storage(dataset))
         if key not in parts:
@@ -97,7 +97,7 @@ class Resolver:
             packed = dataset._graphs("loading")
             self._stamp.things += [*packed.columns.values(), *packed.segments.values()]
             self._stamp.values += [*packed.columns, *map(version, packed.tensors().values())]
-            packed = source.redeclare(packed, self.fields).with_unseen(())
+            packed = read.redeclare(packed, self.fields).with_unseen(())
             return packed.updated(without=[each for each in packed.schema.roles if each[1] in self.exclude])
         if key not in self._storages or not self._storages[key].is_current(dataset):
             try:
@@ -132,9 +132,9 @@ def stamp_of(dataset: Any, resolver: Resolver | None) -> Stamp:
 
 def fetch_samples(dataset: Any, items: Any) -> Any:
     """As torch fetches them, but that a slice of PyG's `OnDiskDataset` gives its own graphs."""
-    if isinstance(dataset, Subset) and not source.overrides(dataset, Subset, *_ACCESS):
+    if isinstance(dataset, Subset) and not read.overrides(dataset, Subset, *_ACCESS):
         return fetch_samples(dataset.dataset, [dataset.indices[item] for item in items])
-    if isinstance(dataset, OnDiskDataset) and not source.overrides(dataset, OnDiskDataset, "__getitems__"):
+    if isinstance(dataset, OnDiskDataset) and not read.overrides(dataset, OnDiskDataset, "__getitems__"):
         rows = dataset.indices()
         items = [int(rows[item]) for item in items]
     several = getattr(dataset, "__getitems__", None)

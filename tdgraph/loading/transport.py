@@ -10,8 +10,10 @@ from torch import Tensor
 from torch.utils.data import get_worker_info
 
 from tdgraph.loading.collater import leaves, map_leaves
-from tdgraph.loading.parcel import Parcel
-from tdgraph.packed.model import field_name
+from tdgraph.loading.packed_batch import PackedBatch
+from tdgraph.packed.keys import (
+    field_name,
+)
 
 
 class _Pickled:
@@ -25,10 +27,10 @@ class _Pickled:
 
 
 def for_transport(fetched: Any) -> Any:
-    """In a worker, put each parcel in one block of shared memory. torch would take one for each tensor."""
+    """In a worker, put each `PackedBatch` in one block of shared memory. torch would take one for each tensor."""
     if get_worker_info() is None:
         return fetched
-    fetched = map_leaves(lambda value: value.bundle(shared=True) if isinstance(value, Parcel) else value, fetched)
+    fetched = map_leaves(lambda value: value.bundle(shared=True) if isinstance(value, PackedBatch) else value, fetched)
     try:
         return _Pickled(fetched)
     except Exception as error:
@@ -36,8 +38,8 @@ def for_transport(fetched: Any) -> Any:
 
 
 def _culprit(fetched: Any) -> str:
-    for parcel in leaves(fetched):
-        for key, column in parcel.packed.columns.items() if isinstance(parcel, Parcel) else ():
+    for part in leaves(fetched):
+        for key, column in part.packed.columns.items() if isinstance(part, PackedBatch) else ():
             if isinstance(column, Tensor):
                 if column.requires_grad:
                     return f"{field_name(key)} requires a gradient, which cannot reach back into a worker"

@@ -13,21 +13,24 @@ from torch import Tensor
 from tdgraph.ops.segments import Segments, offsets_of
 from tdgraph.packed.field import Field, level_set, target_sets
 from tdgraph.packed.guesses import lists_rows, undecided, warn_if_fixed_shape, warn_of_level, warn_once
-from tdgraph.packed.indices import as_integers, check_indices, group_rows, renumbered, strays, unshift
-from tdgraph.packed.model import (
+from tdgraph.packed.indices import as_integers, check_indices, group_rows, outside_graph, renumbered, unshift
+from tdgraph.packed.keys import (
     GRAPH,
     NOTES,
-    TENSOR_FORMS,
     Key,
-    Packed,
-    Role,
     SetKey,
     Store,
     field_name,
-    objects,
     own_set,
     set_name,
 )
+from tdgraph.packed.kinds import (
+    NODE_COUNT,
+    OBJECTS,
+    ROWS,
+    objects,
+)
+from tdgraph.packed.model import Packed, Role
 from tdgraph.packed.roles import (
     EDGE_NAMES,
     MAIN_LEVELS,
@@ -65,7 +68,7 @@ def assign(packed: Packed, entries: Mapping[Key, Entry]) -> Packed:
     for key in _in_order(roles):
         value, role = given[key].value, roles[key]
         if not isinstance(value, Tensor):
-            packed = packed.updated({key: Role(form="object")}, {key: _objects(key, value, len(packed))})
+            packed = packed.updated({key: Role(kind=OBJECTS)}, {key: _objects(key, value, len(packed))})
             continue
         if value.device != packed.device:
             raise ValueError(f"{field_name(key)} is on {value.device}, but the batch is on {packed.device}")
@@ -107,8 +110,8 @@ def _warn_of_moves(
             return set_key in before.schema.unseen
         return orders[set_key] is not None or packed.segments[set_key] is not before.segments.get(set_key)
 
-    if role.rivals and any(map(has_moved, (role.set, *role.rivals))):
-        warn_of_level(before.schema, key, role.set, role.rivals[0][0])
+    if role.alternatives and any(map(has_moved, (role.set, *role.alternatives))):
+        warn_of_level(before.schema, key, role.set, role.alternatives[0][0])
     elif key in before.columns and has_moved(role.set):
         warn_if_fixed_shape(before, key)
 
@@ -153,11 +156,11 @@ def tidy(packed: Packed, before: Packed) -> Packed:
             continue
         store = set_key[1]
         own = {key[1]: role for key, role in roles.items() if key[0] == store and len(key) == 2}
-        anchor = own.get(node_anchor(name for name, role in own.items() if role.form in TENSOR_FORMS))
+        anchor = own.get(node_anchor(name for name, role in own.items() if role.kind.is_tensor))
         known = segments.total or any(role.set == set_key for role in before.schema.roles.values())
         if known and (anchor is None or anchor.set != set_key):
-            counts[store, "num_nodes"] = Role(form="count")
-    used = {key for role in roles.values() for key in (role.set, *role.points_to, *role.rivals)}
+            counts[store, "num_nodes"] = Role(kind=NODE_COUNT)
+    used = {key for role in roles.values() for key in (role.set, *role.points_to, *role.alternatives)}
     kept = {key: each for key, each in packed.segments.items() if key in used or key[0] in MAIN_LEVELS}
     return Packed(packed.updated(counts).schema, kept, packed.columns)
 
@@ -186,14 +189,14 @@ def _known_role(packed: Packed, key: Key, entry: Entry, sets: Container[SetKey |
             raise ValueError(f"{field_name(key)} has the shape {list(value.shape)}, with no dimension {field.dim}")
         context, dim = (key, schema.stores, schema.heterogeneous), field.dim % value.dim()
         level, targets = level_set(field.level, *context), target_sets(field.points_to, *context)
-        lanes = () if len(targets) < 2 else (len(targets), 1) if dim else (1, len(targets))
-        form = entry.by_name.form if level == GRAPH else "rows"
-        role = Role(level, dim, form, targets, lanes, "markers" if targets else "", declared=True)
-    elif old is not None and old.form in TENSOR_FORMS:
-        role = old if old.form != "number" or value.dim() == 1 else old._replace(form="rows")
+        shift_shape = () if len(targets) < 2 else (len(targets), 1) if dim else (1, len(targets))
+        kind = entry.by_name.kind if level == GRAPH else ROWS
+        role = Role(level, dim, kind, targets, shift_shape, "markers" if targets else "", declared=True)
+    elif old is not None and old.kind.is_tensor:
+        role = old._replace(kind=old.kind.holding(value.dim()))
         column = packed.columns[key]
         is_counted = role.points_to and not role.bounds and column.dtype in (torch.int64, torch.int32)
-        if is_counted and not strays(column, old, packed.segments).any():
+        if is_counted and not outside_graph(column, old, packed.segments).any():
             role = role._replace(bounds="error")  # its class chose the increment, and so far it was an index
     elif named := named_set(key, schema.heterogeneous, sets):
         role = entry.by_name._replace(set=named)
@@ -204,9 +207,9 @@ def _known_role(packed: Packed, key: Key, entry: Entry, sets: Container[SetKey |
     for target in role.points_to:
         if target not in sets:
             raise ValueError(f"{field_name(key)} points to {target[0]!r}, but the batch has no such set")
-    lanes_wanted = 2 if key[1] == "edge_index" else len(role.points_to)
-    if lanes_wanted > 1 and role.points_to and (value.dim() != 2 or value.shape[1 - role.dim] != lanes_wanted):
-        wanted = f"[{lanes_wanted}, n]" if role.dim else f"[n, {lanes_wanted}]"
+    vectors = 2 if key[1] == "edge_index" else len(role.points_to)
+    if vectors > 1 and role.points_to and (value.dim() != 2 or value.shape[1 - role.dim] != vectors):
+        wanted = f"[{vectors}, n]" if role.dim else f"[n, {vectors}]"
         raise ValueError(f"{field_name(key)} must have the shape {wanted}, not {list(value.shape)}")
     return role
 
@@ -246,7 +249,7 @@ def _role_by_rows(packed: Packed, key: Key, value: Tensor, entry: Entry, known: 
             return known
         raise ValueError(f"The batch has no set {known.set[0]!r}, and only an index, with points_to=, can start one")
     rows, store = value.shape[role.dim], key[0]
-    sets = [each for each in packed.segments if each == GRAPH or (each[1] == store and role.form == "rows")]
+    sets = [each for each in packed.segments if each == GRAPH or (each[1] == store and role.kind.is_ragged)]
     fits = [each for each in sets if packed.segments[each].total == rows]
     usual = "" if role.dim or role.points_to else usual_level(key, even_lengths(rows, len(packed)), value.shape[1:])
     fits = by_usual_level(fits, usual)
@@ -272,7 +275,7 @@ def _regroup(packed: Packed, key: Key, value: Tensor, role: Role) -> tuple[Packe
         return packed, None
     members = [other for other, each in roles.items() if each.set == role.set and other in packed.tensors()]
     for other, each in roles.items():
-        if role.set in each.rivals or (other in members and each.rivals):
+        if role.set in each.alternatives or (other in members and each.alternatives):
             raise undecided(other, each)
         if role.set in each.points_to or (other in members and each.points_to):
             raise ValueError(

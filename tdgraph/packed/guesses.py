@@ -10,7 +10,16 @@ from pathlib import Path
 
 import numpy as np
 
-from tdgraph.packed.model import Key, Packed, Role, Schema, SetKey, field_name, set_name
+from tdgraph.packed.keys import (
+    Key,
+    SetKey,
+    field_name,
+    set_name,
+)
+from tdgraph.packed.kinds import (
+    OBJECTS,
+)
+from tdgraph.packed.model import Packed, Role, Schema
 from tdgraph.packed.roles import USUAL_SHAPES, is_constant, usual_level
 
 _PACKAGE = str(Path(__file__).parents[1]) + os.sep
@@ -67,7 +76,7 @@ def warn_if_no_index(packed: Packed, key: Key) -> None:
 def lists_rows(packed: Packed, key: Key, sets: Collection[SetKey]) -> bool:
     """Whether a field of Python values has, in each graph, an entry for each row of one of `sets`."""
     role = packed.schema.roles[key]
-    if role.declared or role.form != "object" or not len(packed):
+    if role.declared or role.kind is not OBJECTS or not len(packed):
         return False
     column = packed.columns[key]
     for lengths in map(packed.lengths, sets):
@@ -85,7 +94,7 @@ def _has_length(value: object, size: int) -> bool:
 def undecided(key: Key, role: Role) -> ValueError:
     """The error for an edit whose result depends on a guess."""
     chosen = (role.set,) * role.guessed + (() if role.bounds == "warning" or key[1] == "edge_index" else role.points_to)
-    sets = " or the ".join(map(set_name, dict.fromkeys((*chosen, *role.rivals))))
+    sets = " or the ".join(map(set_name, dict.fromkeys((*chosen, *role.alternatives))))
     return ValueError(
         f"{field_name(key)} could go with the {sets}, and this edit depends on which. "
         f"Declare it, with fields={{{key[1]!r}: Field(...)}} or with set_field()."

@@ -12,7 +12,13 @@ from torch import Tensor
 
 from tdgraph import kernels
 from tdgraph.ops.segments import Segments, copy_of, host_offsets
-from tdgraph.packed.model import Flat, Key, Packed, Role, SetKey, field_name, set_name
+from tdgraph.packed.keys import (
+    Key,
+    SetKey,
+    field_name,
+    set_name,
+)
+from tdgraph.packed.model import Flat, Packed, Role
 
 
 def along_rows(per_target: Sequence[Tensor], values: Tensor, dim: int) -> Tensor:
@@ -27,22 +33,22 @@ def _starts(values: Tensor, role: Role, segments: Mapping[SetKey, Segments]) -> 
     return along_rows([segments[key].ptr.index_select(0, graph) for key in role.points_to], values, role.dim)
 
 
-def _lanes(values: Tensor, role: Role, segments: Mapping[SetKey, Segments]) -> list[tuple[Any, ...]] | None:
-    """Each lane of an ordinary index on the CPU, with the offsets of its rows and of its target, for the kernels."""
+def _vectors(values: Tensor, role: Role, segments: Mapping[SetKey, Segments]) -> list[tuple[Any, ...]] | None:
+    """Each vector of an ordinary index on the CPU, with the offsets of its rows and of its target, for the kernels."""
     ordinary = values.dtype is torch.int64 and role.bounds != "markers" and values.dim() == role.dim + 1 <= 2
     if not (ordinary and kernels.eager_kernel("index", values)) or values.shape[-1] != segments[role.set].total:
         return None
-    lanes, rows = values.numpy() if role.dim else [values.numpy()], host_offsets(segments[role.set])
-    targets = role.points_to * len(lanes) if len(role.points_to) == 1 else role.points_to
-    return [(lane, rows, host_offsets(segments[key])) for lane, key in zip(lanes, targets, strict=True)]
+    vectors, rows = values.numpy() if role.dim else [values.numpy()], host_offsets(segments[role.set])
+    targets = role.points_to * len(vectors) if len(role.points_to) == 1 else role.points_to
+    return [(vector, rows, host_offsets(segments[key])) for vector, key in zip(vectors, targets, strict=True)]
 
 
-def _shift_lanes(values: Tensor, role: Role, segments: Mapping[SetKey, Segments], sign: int) -> Tensor | None:
-    if (lanes := _lanes(values, role, segments)) is None:
+def _shift_on_kernel(values: Tensor, role: Role, segments: Mapping[SetKey, Segments], sign: int) -> Tensor | None:
+    if (vectors := _vectors(values, role, segments)) is None:
         return None
     result = torch.empty(values.shape, dtype=torch.int64, device=values.device)
-    for (lane, rows, starts), out in zip(lanes, result.numpy() if role.dim else [result.numpy()]):
-        kernels.on_host("index").shift_lane(lane, out, rows, starts, sign)
+    for (vector, rows, starts), out in zip(vectors, result.numpy() if role.dim else [result.numpy()]):
+        kernels.on_host("index").shift_vector(vector, out, rows, starts, sign)
     return result
 
 
@@ -55,7 +61,7 @@ def shifted_dtype(dtype: torch.dtype, role: Role, largest_set: int) -> torch.dty
 
 def shift(values: Tensor, role: Role, segments: Mapping[SetKey, Segments]) -> Tensor:
     """A contiguous copy of a graph-local index that counts through all the graphs."""
-    if (result := _shift_lanes(values, role, segments, 1)) is not None:
+    if (result := _shift_on_kernel(values, role, segments, 1)) is not None:
         return result
     dtype = shifted_dtype(values.dtype, role, max([segments[key].total for key in role.points_to]))
     values, starts = values.to(dtype), _starts(values, role, segments).to(dtype)
@@ -64,12 +70,12 @@ def shift(values: Tensor, role: Role, segments: Mapping[SetKey, Segments]) -> Te
 
 def unshift(key: Key, values: Tensor, role: Role, segments: Mapping[SetKey, Segments]) -> Tensor:
     """The inverse of `shift`."""
-    if (result := _shift_lanes(values, role, segments, -1)) is not None:
+    if (result := _shift_on_kernel(values, role, segments, -1)) is not None:
         return result
     starts = _starts(values, role, segments)
     if role.bounds == "markers":
         starts = starts * (values >= 0)
-        _refuse_strays(key, values, role, (values < starts) & (values >= 0), segments, None)  # would pass for markers
+        _refuse_outside(key, values, role, (values < starts) & (values >= 0), segments, None)  # would pass for markers
     return values - starts.to(values.dtype)
 
 
@@ -89,7 +95,7 @@ def shift_all(packed: Packed) -> Flat:
     return Flat(Packed(packed.schema, segments, columns))
 
 
-def strays(values: Tensor, role: Role, segments: Mapping[SetKey, Segments]) -> Tensor:
+def outside_graph(values: Tensor, role: Role, segments: Mapping[SetKey, Segments]) -> Tensor:
     """The mask of local indices that lie outside their graph."""
     graph = segments[role.set].index
     limits = along_rows([segments[key].lengths.index_select(0, graph) for key in role.points_to], values, role.dim)
@@ -114,16 +120,18 @@ def check_indices(
         role, values = packed.schema.roles[key], packed.columns[key]
         if not role.bounds or key in warned or values.is_meta:
             continue
-        lanes = _lanes(values, role, packed.segments)
-        if lanes is not None and all(kernels.on_host("index").lane_fits(*lane) for lane in lanes):
+        vectors = _vectors(values, role, packed.segments)
+        if vectors is not None and all(kernels.on_host("index").vector_fits(*vector) for vector in vectors):
             continue
         if role.bounds != "warning":
-            _refuse_strays(key, values, role, strays(values, role, packed.segments), packed.segments, numbers)
+            _refuse_outside(key, values, role, outside_graph(values, role, packed.segments), packed.segments, numbers)
             continue
         if values.is_floating_point() or values.is_complex() or values.dtype is torch.bool:
             fault = f"{field_name(key)} has the type {values.dtype}"
         else:
-            fault = _first_stray(key, values, role, strays(values, role, packed.segments), packed.segments, numbers)
+            fault = _first_outside(
+                key, values, role, outside_graph(values, role, packed.segments), packed.segments, numbers
+            )
         if fault:
             warned.add(key)
             warnings.warn(
@@ -133,7 +141,7 @@ def check_indices(
             )
 
 
-def _refuse_strays(
+def _refuse_outside(
     key: Key,
     values: Tensor,
     role: Role,
@@ -141,12 +149,12 @@ def _refuse_strays(
     segments: Mapping[SetKey, Segments],
     numbers: Sequence[int] | None,
 ) -> None:
-    fault = _first_stray(key, values, role, mask, segments, numbers)
+    fault = _first_outside(key, values, role, mask, segments, numbers)
     if fault:
         raise ValueError(fault)
 
 
-def _first_stray(
+def _first_outside(
     key: Key,
     values: Tensor,
     role: Role,
@@ -182,9 +190,9 @@ def as_integers(key: Key, values: Tensor) -> Tensor:
 
 def renumbered(values: Tensor, role: Role, orders: Mapping[SetKey, Tensor | None]) -> Tensor:
     """A batch-wide index, after the rows of the sets that it points to were taken in these `orders`."""
-    for lane, target in enumerate(role.points_to):
+    for which, target in enumerate(role.points_to):
         if (order := orders.get(target)) is not None:
-            flags = [values.new_full((1,), at == lane, dtype=torch.bool) for at in range(len(role.points_to))]
+            flags = [values.new_full((1,), at == which, dtype=torch.bool) for at in range(len(role.points_to))]
             mine = along_rows(flags, values, role.dim) & (values >= 0) & (values < len(order))
             values = torch.where(mine, order.argsort().to(values)[(values * mine).long()], values)
     return values
@@ -197,20 +205,20 @@ def group_rows(
 
     Returns the [B] rows of each graph, and the stable order that groups the rows, or None if they are grouped.
     """
-    lanes = values.movedim(role.dim, -1)
-    lanes = lanes.reshape(math.prod(lanes.shape[:-1]), lanes.shape[-1]).long()
+    vectors = values.movedim(role.dim, -1)
+    vectors = vectors.reshape(math.prod(vectors.shape[:-1]), vectors.shape[-1]).long()
     owners = []
-    for at, lane in enumerate(lanes):
+    for at, vector in enumerate(vectors):
         target = role.points_to[at if len(role.points_to) > 1 else 0]
         rows = segments[target]
-        outside = lane >= rows.total if role.bounds == "markers" else (lane >= rows.total) | (lane < 0)
+        outside = vector >= rows.total if role.bounds == "markers" else (vector >= rows.total) | (vector < 0)
         if outside.any():
             row = int(outside.nonzero()[0])
             raise ValueError(
-                f"{field_name(key)} holds {int(lane[row])} at position {row}, "
+                f"{field_name(key)} holds {int(vector[row])} at position {row}, "
                 f"but the batch has {rows.total} {set_name(target)}"
             )
-        owners.append(torch.cat([rows.index, rows.index.new_full((1,), -1)])[lane.clamp(min=-1)])
+        owners.append(torch.cat([rows.index, rows.index.new_full((1,), -1)])[vector.clamp(min=-1)])
     graphs = torch.stack(owners)
     owner = graphs.amax(0)
     wrong = ((graphs != owner) & (graphs >= 0)).any(0) | (owner < 0)
@@ -218,6 +226,6 @@ def group_rows(
         row = int(wrong.nonzero()[0])
         involved = " and ".join(f"graph {graph}" for graph in graphs[:, row].unique().tolist() if graph >= 0)
         fault = f"joins {involved}" if involved else "belongs to no graph"
-        raise ValueError(f"{field_name(key)} holds {lanes[:, row].tolist()} at position {row}, which {fault}")
+        raise ValueError(f"{field_name(key)} holds {vectors[:, row].tolist()} at position {row}, which {fault}")
     order = owner.argsort(stable=True) if (owner[1:] < owner[:-1]).any() else None
     return owner.bincount(minlength=len(segments[role.points_to[0]])), order

@@ -2,47 +2,37 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from tdgraph.internals.torch import is_raw
 from tdgraph.ops.segments import Segments, copy_of, host_offsets
-from tdgraph.packed.model import Packed, Role, objects
+from tdgraph.packed.model import Packed, Role
 
 ALIGNMENT = 64
 
 
 def map_tensors(
-    packed: Packed, function: Callable[[Tensor, Role], Tensor], device: torch.device | None = None
+    packed: Packed, function: Callable[[Role, Tensor], Tensor], device: torch.device | None = None
 ) -> Packed:
     """`function` on every tensor, which must keep its shape. With `device`, the offsets move there."""
     columns = {}
     for key, column in packed.columns.items():
         role = packed.schema.roles[key]
-        if isinstance(column, Tensor):
-            column = function(column, role)
-        elif role.form == "exotic":
-            column = objects([_map_exotic(value, function, role, device) for value in column])
-        columns[key] = column
+        columns[key] = role.kind.map(column, functools.partial(function, role), device)
     segments = packed.segments
     if device is not None and device != packed.device:
         segments = {key: Segments(host_offsets(old), device) for key, old in segments.items()}
     return Packed(packed.schema, segments, columns)
 
 
-def _map_exotic(value: Any, function: Callable[[Tensor, Role], Tensor], role: Role, device: torch.device | None) -> Any:
-    if isinstance(value, Tensor):
-        return function(value, role)
-    return value.to(device) if device is not None and hasattr(value, "to") else value
-
-
 def to(packed: Packed, device: torch.device | None, dtype: torch.dtype | None, non_blocking: bool = False) -> Packed:
     """Move every tensor, and cast the floating ones that are no index."""
 
-    def convert(tensor: Tensor, role: Role) -> Tensor:
+    def convert(role: Role, tensor: Tensor) -> Tensor:
         cast = tensor.is_floating_point() and not role.points_to
         return tensor.to(device=device, dtype=dtype if cast else None, non_blocking=non_blocking)
 
@@ -52,7 +42,7 @@ def to(packed: Packed, device: torch.device | None, dtype: torch.dtype | None, n
 def clone(packed: Packed) -> Packed:
     """A copy that shares no tensor with `packed`."""
     segments = {key: copy_of(old) for key, old in packed.segments.items()}
-    return map_tensors(packed, lambda tensor, _: tensor.clone()).updated(segments=segments)
+    return map_tensors(packed, lambda _, tensor: tensor.clone()).updated(segments=segments)
 
 
 def compact(packed: Packed, keep_shared: bool = False) -> Packed:
@@ -62,7 +52,7 @@ def compact(packed: Packed, keep_shared: bool = False) -> Packed:
         keep_shared: leave what multiprocessing sends as a handle, which is shared memory and any CUDA tensor.
     """
 
-    def own(tensor: Tensor, _: Role) -> Tensor:
+    def own(_: Role, tensor: Tensor) -> Tensor:
         if not is_raw(tensor) or (keep_shared and tensor.is_shared()):
             return tensor
         if tensor.untyped_storage().nbytes() <= tensor.nbytes * (2 if _has_slices(tensor) else 1):

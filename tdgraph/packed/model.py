@@ -15,7 +15,7 @@ Indices are graph-local, so no reordering or joining of graphs can leave one sta
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, NewType
 
@@ -24,23 +24,9 @@ import torch
 from torch import Tensor
 
 from tdgraph.ops.segments import Segments, host_lengths, host_offsets
-
-Store = Any  # None for the graph as a whole; in a heterogeneous one also a node type or an edge type (a triple)
-SetKey = tuple[str, Store]  # the level, such as "node" or "face", and the store
-Key = tuple[Any, ...]  # the store, the field's name, then the steps into nested dicts and lists
-
-GRAPH: SetKey = ("graph", None)
-NODE: SetKey = ("node", None)
-EDGE: SetKey = ("edge", None)
-
-
-class Item(NamedTuple):
-    """A step of a `Key` into a list."""
-
-    position: int
-
-
-NOTES = Item(-1)  # `(*key, NOTES)` holds what it takes to give a graph its value of `key` back exactly
+from tdgraph.packed.keys import GRAPH, Key, SetKey, Store
+from tdgraph.packed.keys import Item as Item  # pickles of version 0.1.0 look for it here
+from tdgraph.packed.kinds import ROWS, Kind, kind_named
 
 
 class Role(NamedTuple):
@@ -49,37 +35,32 @@ class Role(NamedTuple):
     Attributes:
         set: the set that it has one row for each member of.
         dim: the dimension of those rows.
-        form: "rows": a tensor, concatenated. "stacked": a tensor, with a new first dimension. "number": Python
-            numbers, as a tensor. "object": Python values, in a NumPy array. "exotic": the same, for values
-            that only PyG can collate. "notes": see NOTES. "count": `num_nodes`, which has no column.
+        kind: what its values are: see kinds.py.
         points_to: for an index, the set that it counts in; or one for each slice of its other dimension.
         shift_shape: the shape of one graph's increment, as PyG's `__inc__` gives it.
         bounds: what an index outside its graph means. "error"; "markers": an error unless negative;
             "warning": the field may be no index; "": nothing, since its class chose the increment.
         declared: the user gave the set.
         guessed: the set was chosen by the number of rows alone.
-        rivals: other sets that would have fitted that guess, or that of `points_to`.
+        alternatives: other sets that would have fitted that guess, or that of `points_to`.
         varies: its rows were seen to differ in number, so it is no value of one fixed shape for each graph.
     """
 
     set: SetKey = GRAPH
     dim: int = 0
-    form: Literal["rows", "stacked", "number", "object", "exotic", "notes", "count"] = "rows"
+    kind: Kind = ROWS
     points_to: tuple[SetKey, ...] = ()
     shift_shape: tuple[int, ...] = ()
     bounds: Literal["error", "markers", "warning", ""] = ""
     declared: bool = False
     guessed: bool = False
-    rivals: tuple[SetKey, ...] = ()
+    alternatives: tuple[SetKey, ...] = ()
     varies: bool = False
 
     @property
     def is_bounded(self) -> bool:
         """Whether it is surely an index, which must stay within its graph."""
         return self.bounds in ("error", "markers")
-
-
-TENSOR_FORMS = ("rows", "stacked", "number")
 
 
 @dataclass(frozen=True)
@@ -98,8 +79,14 @@ class Schema:
     unseen: frozenset[SetKey] = dataclasses.field(default=frozenset(), compare=False)
     warned: set[Key] = dataclasses.field(default_factory=set, compare=False)
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A pickle has each role as a tuple in the order above, with its kind by name."""
+        roles = {key: role._replace(kind=role.kind.name) for key, role in self.roles.items()}  # type: ignore[arg-type]
+        return {**self.__dict__, "roles": roles}
+
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__.update(state, warned=set())
+        roles = {key: role._replace(kind=kind_named(role.kind)) for key, role in state["roles"].items()}
+        self.__dict__.update(state, roles=roles, warned=set())
 
     def __deepcopy__(self, memo: Any) -> Schema:
         return self
@@ -156,33 +143,3 @@ class Packed:
 
 # A `Packed` whose indices count through all its graphs, as PyG's do. Nothing else holds its segments.
 Flat = NewType("Flat", Packed)
-
-
-def objects(values: Sequence[Any] | np.ndarray) -> np.ndarray:
-    """A column of Python values. `np.array` would look inside lists and tensors."""
-    return np.fromiter(values, object, len(values))
-
-
-def own_set(store: Store) -> SetKey:
-    """The nodes or the edges of a type. For the store None, the nodes of a homogeneous graph."""
-    return ("edge" if isinstance(store, tuple) else "node", store)
-
-
-def steps(key: Key) -> tuple[str, ...]:
-    """A key as strings: the parts of its type, its name, then its nested steps."""
-    store, *path = key
-    head: tuple[Hashable, ...] = () if store is None else store if isinstance(store, tuple) else (store,)
-    return tuple(str(step.position if isinstance(step, Item) else step) for step in (*head, *path))
-
-
-def field_name(key: Key) -> str:
-    """How a message names a field."""
-    name = repr(".".join(steps((None, *key[1:]))))
-    return name if key[0] is None else f"{name} of type {key[0]!r}"
-
-
-def set_name(set_key: SetKey) -> str:
-    """How a message names the members of a set."""
-    level, store = set_key
-    name = f"{level}s" if level in ("node", "edge", "graph") else f"rows of the set {level!r}"
-    return name if store is None else f"{name} of type {store!r}"

@@ -8,12 +8,21 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from tdgraph.ops.segments import Segments, host_offsets, offsets_of, upload
 from tdgraph.packed.guesses import undecided
-from tdgraph.packed.model import GRAPH, Key, Packed, Role, Schema, SetKey, field_name, objects, set_name
+from tdgraph.packed.keys import (
+    GRAPH,
+    Key,
+    SetKey,
+    field_name,
+    set_name,
+)
+from tdgraph.packed.kinds import (
+    FIELD_NOTES,
+)
+from tdgraph.packed.model import Packed, Role, Schema
 from tdgraph.packed.roles import same
 
 Size = int | Mapping[Any, int] | None
@@ -40,7 +49,7 @@ class Padding:
         """`packed` with each guessed field in the set that it had in earlier batches, so that its shape holds."""
         roles, segments = {}, dict(packed.segments)
         for key, role in packed.schema.roles.items():
-            if role.declared or (role.rivals and role.set != GRAPH and key not in self._sets):
+            if role.declared or (role.alternatives and role.set != GRAPH and key not in self._sets):
                 continue
             now = (role.set, *role.points_to)
             before = self._sets.setdefault(key, now)
@@ -48,9 +57,9 @@ class Padding:
                 if then not in segments:
                     segments[then] = Segments(packed.offsets(found), packed.device)
                 if not same(host_offsets(segments[then]), packed.offsets(found)):
-                    raise undecided(key, role._replace(guessed=True, set=found, rivals=(then,)))
+                    raise undecided(key, role._replace(guessed=True, set=found, alternatives=(then,)))
             if len(before) == len(now):
-                roles[key] = role._replace(set=before[0], points_to=before[1:], rivals=())
+                roles[key] = role._replace(set=before[0], points_to=before[1:], alternatives=())
         return packed.updated(roles, segments=segments)
 
     def _targets(self, sets: Mapping[SetKey, int]) -> dict[SetKey, int]:
@@ -71,7 +80,11 @@ class Padding:
         """The sizes of the padding graphs, for a batch with `totals` rows in each set."""
         targets = self._targets(totals)
         for key, role in schema.roles.items():
-            if role.rivals and role.set != GRAPH and not targets.keys().isdisjoint((role.set, *role.rivals)):
+            if (
+                role.alternatives
+                and role.set != GRAPH
+                and not targets.keys().isdisjoint((role.set, *role.alternatives))
+            ):
                 raise undecided(key, role)
         count = targets.get(GRAPH, totals[GRAPH] + 1) - totals[GRAPH]
         lengths = {key: np.zeros(count, np.int64) for key in totals}
@@ -114,8 +127,8 @@ class Padding:
                 real = np.zeros(packed.segments[role.set].total, bool)
                 real[: packed.offsets(role.set)[count]] = True
                 column = upload(real, device)
-            elif role.form == "object":
-                column = np.concatenate([column, objects([None] * (len(packed) - count))])
+            elif column is not None and not role.kind.is_tensor:
+                column = role.kind.pad(key, column, role.dim, len(packed) - count)
             elif column is not None and role.points_to:
                 _spread(column, role, packed, count, flat)
             if column is not None:
@@ -130,13 +143,10 @@ class Padding:
 
     def _with_masks(self, packed: Packed) -> Schema:
         roles, masks = packed.schema.roles, self.masks(packed)
-        for key, role in roles.items():
-            if role.form == "exotic":
-                raise ValueError(f"{field_name(key)} is sparse or otherwise no dense tensor, so it cannot be padded")
         for key in masks:
             if key in roles:
                 raise ValueError(f"The batch already has {field_name(key)}, which padding would replace")
-        return packed.updated(masks, without=[key for key, role in roles.items() if role.form == "notes"]).schema
+        return packed.updated(masks, without=[key for key, role in roles.items() if role.kind is FIELD_NOTES]).schema
 
 
 def _spread(column: Tensor, role: Role, packed: Packed, count: int, flat: bool) -> None:
@@ -146,9 +156,9 @@ def _spread(column: Tensor, role: Role, packed: Packed, count: int, flat: bool) 
     place = np.arange(offsets[0], offsets[-1]) - offsets[graph]
     tail = column.narrow(role.dim, int(offsets[0]), len(graph)).movedim(role.dim, -1)
     values = np.empty((math.prod(tail.shape[:-1]), len(graph)), np.int64)
-    for lane in range(len(values)):
-        target = packed.offsets(role.points_to[lane if len(role.points_to) > 1 else 0])[count:]
-        values[lane] = (place + lane) % np.diff(target)[graph] + (target[graph] if flat else 0)
+    for which in range(len(values)):
+        target = packed.offsets(role.points_to[which if len(role.points_to) > 1 else 0])[count:]
+        values[which] = (place + which) % np.diff(target)[graph] + (target[graph] if flat else 0)
     tail.copy_(upload(values, column.device).view(tail.shape))
 
 
@@ -161,8 +171,7 @@ def pad(packed: Packed, padding: Padding) -> Packed:
     columns = dict(packed.columns)
     for key, column in packed.tensors().items():
         role = packed.schema.roles[key]
-        shape = [int(extra[role.set].sum()) if dim == role.dim else size for dim, size in enumerate(column.shape)]
-        columns[key] = torch.cat([column, column.new_zeros(shape)], role.dim)
+        columns[key] = role.kind.pad(key, column, role.dim, int(extra[role.set].sum()))
         if role.is_bounded and column.dtype.itemsize < 4:
             columns[key] = columns[key].long()
     return padding.finish(Packed(packed.schema, segments, columns), len(packed), flat=False)

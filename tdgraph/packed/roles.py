@@ -8,7 +8,17 @@ from typing import Any
 
 import numpy as np
 
-from tdgraph.packed.model import EDGE, GRAPH, Key, Packed, Role, Schema, SetKey, field_name, own_set, set_name, steps
+from tdgraph.packed.keys import (
+    EDGE,
+    GRAPH,
+    Key,
+    SetKey,
+    field_name,
+    own_set,
+    set_name,
+    steps,
+)
+from tdgraph.packed.model import Packed, Role, Schema
 
 # The names from which PyG reads the number of nodes, in its order of preference after these: any with "node".
 NODE_NAMES = frozenset({"x", "feat", "pos", "batch", "node_type", "n_id", "tf"})
@@ -35,7 +45,7 @@ class Draft:
 
     Attributes:
         role: what is known. Its `set` holds only if it is declared; `targets` takes the place of its `points_to`.
-        lengths: [B], its rows in each graph. None if it has one a graph by its form.
+        lengths: [B], its rows in each graph. None if its kind has one row for each graph.
         targets: for an index, each set that it points to; or, where that is unknown, that set's [B] sizes.
     """
 
@@ -114,7 +124,7 @@ def decide(drafts: Sequence[Draft], sizes: Lengths, heterogeneous: bool) -> tupl
             roles[draft.key] = _guess(draft, lengths, sizes, shared)
     for draft in drafts:
         if draft.targets:
-            roles[draft.key] = _aim(draft, roles[draft.key], sizes)
+            roles[draft.key] = _with_targets(draft, roles[draft.key], sizes)
     return {draft.key: roles[draft.key] for draft in drafts}, sizes
 
 
@@ -134,7 +144,7 @@ def check_named(packed: Packed, key: Key, among: Container[SetKey]) -> None:
         named is not None
         and named in among
         and key[1] in NODE_NAMES | EDGE_NAMES
-        and role.form == "rows"
+        and role.kind.is_ragged
         and not role.declared
     ):
         _check_rows(Draft(key, None, role._replace(set=named)), packed.lengths(role.set), packed.lengths(named))
@@ -155,22 +165,22 @@ def _guess(draft: Draft, lengths: np.ndarray, sizes: Lengths, shared: list[SetKe
         fits = [_new_set(draft.key, "", lengths, sizes)]
         if draft.targets:
             shared.append(fits[0])
-    return draft.role._replace(set=fits[0], guessed=True, rivals=tuple(fits[1:]), varies=not is_constant(lengths))
+    return draft.role._replace(set=fits[0], guessed=True, alternatives=tuple(fits[1:]), varies=not is_constant(lengths))
 
 
-def _aim(draft: Draft, role: Role, sizes: Lengths) -> Role:
+def _with_targets(draft: Draft, role: Role, sizes: Lengths) -> Role:
     """Name the sets that an index points to."""
-    points_to, rivals = [], role.rivals
+    points_to, alternatives = [], role.alternatives
     for target in draft.targets:
         if isinstance(target, np.ndarray):
             fits = [key for key, lengths in sizes.items() if key != GRAPH and same(lengths, target)]
             target = fits[0] if fits else _new_set(draft.key, " range", target, sizes)
-            rivals += () if draft.key[1] == "edge_index" else tuple(fits[1:])
+            alternatives += () if draft.key[1] == "edge_index" else tuple(fits[1:])
         elif target not in sizes:
             known = ", ".join(repr(level if store is None else (level, store)) for level, store in sizes)
             raise ValueError(f"{field_name(draft.key)} points to {target[0]!r}, but the sets are {known}")
         points_to.append(target)
-    return role._replace(points_to=tuple(points_to), rivals=rivals)
+    return role._replace(points_to=tuple(points_to), alternatives=alternatives)
 
 
 def _new_set(key: Key, suffix: str, lengths: np.ndarray, sizes: Lengths) -> SetKey:

@@ -15,7 +15,13 @@ from tdgraph.internals.torch import is_raw, is_transformed
 from tdgraph.kernels import gather
 from tdgraph.ops.segments import Segments, host_offsets, offsets_of, upload
 from tdgraph.packed.indices import check_indices, shift, shift_all, shifted_dtype
-from tdgraph.packed.model import GRAPH, Key, Packed, SetKey, field_name
+from tdgraph.packed.keys import (
+    GRAPH,
+    Key,
+    SetKey,
+    field_name,
+)
+from tdgraph.packed.model import Packed
 from tdgraph.packed.pad import Padding, pad
 
 
@@ -48,10 +54,7 @@ def narrow(packed: Packed, start: int, stop: int) -> Packed:
     columns = {}
     for key, column in packed.columns.items():
         role = roles[key]
-        if isinstance(column, Tensor):
-            columns[key] = column.narrow(role.dim, windows[role.set].item(0), segments[role.set].total)
-        else:
-            columns[key] = column[start:stop]
+        columns[key] = role.kind.narrow(column, role.dim, windows[role.set].item(0), segments[role.set].total)
     return Packed(packed.schema, segments, columns)
 
 
@@ -172,13 +175,16 @@ class Selector:
                 chosen = segments[role.set]
                 moves = upload(starts[role.set] - host_offsets(chosen)[:-1], self._device)
                 rows[role.set] = torch.arange(chosen.total, device=self._device) + moves[chosen.index]
-            columns[key] = column.index_select(role.dim, rows[role.set].to(column.device))
+            columns[key] = role.kind.select(column, role.dim, rows[role.set])
             if column.is_cpu and (self.flat or role.is_bounded):  # elsewhere the check would wait for the device
                 check_indices(Packed(schema, segments, columns), [key], self.warned, numbers)
             if self.flat and role.points_to:
                 columns[key] = shift(columns[key], role, segments)
         for key in self._objects:
-            columns[key] = first.columns[key][index] if owners is None else self._mix(key, index, owners, used)
+            select = schema.roles[key].kind.select
+            columns[key] = (
+                select(first.columns[key], 0, index) if owners is None else self._mix(key, index, owners, used)
+            )
         if suspect:
             numbers = index if numbers is None else numbers
             local = Selector(self.parts)(index, numbers) if self.flat else Packed(schema, segments, columns)
@@ -198,10 +204,10 @@ class Selector:
                 role = roles[self._copied[at]]
                 largest = max(ptrs[self._sets.index(key), -1] for key in role.points_to)
                 dtypes[at] = shifted_dtype(dtypes[at], role, largest)
-        copies, numbered, uploaded, strays = self._plan.copy(where, ptrs, dtypes)
+        copies, numbered, uploaded, faulty = self._plan.copy(where, ptrs, dtypes)
         segments = dict(zip(self._sets, map(Segments, ptrs, repeat(self._device), numbered, uploaded)))
-        suspect = bool(strays) and any(
-            strays >> min(at, 62) & 1 and roles[key].bounds and key not in self.warned
+        suspect = bool(faulty) and any(
+            faulty >> min(at, 62) & 1 and roles[key].bounds and key not in self.warned
             for at, key in enumerate(self._copied)
         )
         starts = dict(zip(self._sets, where)) if self._by_torch else None

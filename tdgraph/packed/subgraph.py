@@ -10,8 +10,18 @@ from torch import Tensor
 from tdgraph.ops.segments import Segments
 from tdgraph.packed.edit import refuse_unseen_order, tidy
 from tdgraph.packed.guesses import lists_rows, undecided, warn_if_fixed_shape, warn_if_no_index
-from tdgraph.packed.indices import along_rows, shift, strays
-from tdgraph.packed.model import NOTES, Key, Packed, Role, SetKey, field_name, set_name
+from tdgraph.packed.indices import along_rows, outside_graph, shift
+from tdgraph.packed.keys import (
+    NOTES,
+    Key,
+    SetKey,
+    field_name,
+    set_name,
+)
+from tdgraph.packed.kinds import (
+    SPARSE,
+)
+from tdgraph.packed.model import Packed, Role
 from tdgraph.packed.roles import check_named
 
 
@@ -82,7 +92,7 @@ def keep_rows(packed: Packed, masks: Mapping[SetKey, Tensor]) -> Packed:
 def _places(packed: Packed, key: Key, role: Role) -> Tensor:
     """The batch-wide value of an index, with negative markers."""
     column = packed.columns[key]
-    if column.is_floating_point() or column.dtype is torch.bool or strays(column, role, packed.segments).any():
+    if column.is_floating_point() or column.dtype is torch.bool or outside_graph(column, role, packed.segments).any():
         raise ValueError(
             f"{field_name(key)} is shifted like an index, but does not lie within its graph, so it cannot be "
             f"renumbered. Declare what it is with fields={{{key[1]!r}: Field(...)}}."
@@ -93,18 +103,18 @@ def _places(packed: Packed, key: Key, role: Role) -> Tensor:
 def _look_up(places: Tensor, role: Role, tables: Mapping[SetKey, Tensor], otherwise: Tensor | bool) -> Tensor:
     """`tables[target][places]`, with `otherwise` for markers and for targets that have no table."""
     result = torch.as_tensor(otherwise, device=places.device).expand_as(places)
-    for lane, target in enumerate(role.points_to):
+    for which, target in enumerate(role.points_to):
         if target in tables and len(tables[target]):
-            flags = [places.new_full((1,), at == lane, dtype=torch.bool) for at in range(len(role.points_to))]
+            flags = [places.new_full((1,), at == which, dtype=torch.bool) for at in range(len(role.points_to))]
             mine = along_rows(flags, places, role.dim) & (places >= 0)
             result = torch.where(mine, tables[target][places * mine], result)
     return result
 
 
 def _refuse_doubt(packed: Packed, key: Key, role: Role, masks: Mapping[SetKey, Tensor]) -> None:
-    if role.rivals and not masks.keys().isdisjoint((role.set, *role.points_to, *role.rivals)):
+    if role.alternatives and not masks.keys().isdisjoint((role.set, *role.points_to, *role.alternatives)):
         raise undecided(key, role)
-    if role.form == "exotic" and not role.declared and len(packed) and not isinstance(packed.columns[key][0], Mapping):
+    if role.kind is SPARSE and not role.declared and len(packed) and not isinstance(packed.columns[key][0], Mapping):
         fault = "is sparse or otherwise no dense tensor"
     elif lists_rows(packed, key, masks):
         fault = "is no tensor, but has an entry for each row that is being cut"

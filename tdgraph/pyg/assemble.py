@@ -11,7 +11,18 @@ from torch_geometric.data import HeteroData
 from tdgraph.ops.segments import CPU, Segments, offsets_of
 from tdgraph.packed.field import Field, Fields, check_declarations, declared, level_set, target_sets
 from tdgraph.packed.indices import as_integers
-from tdgraph.packed.model import GRAPH, TENSOR_FORMS, Key, Packed, Role, Schema, Store, field_name
+from tdgraph.packed.keys import (
+    GRAPH,
+    Key,
+    Store,
+    field_name,
+)
+from tdgraph.packed.kinds import (
+    NODE_COUNT,
+    ROWS,
+    STACKED,
+)
+from tdgraph.packed.model import Packed, Role, Schema
 from tdgraph.packed.roles import Draft, Lengths, decide, main_sets
 from tdgraph.pyg.rules import Unsupported
 
@@ -26,7 +37,7 @@ def assemble(
     device = CPU
     for draft in drafts:
         field = declared(fields, draft.key)
-        if field and draft.role.form not in ("notes", "count"):
+        if field and draft.role.kind.is_field:
             _declare(draft, field, stores, heterogeneous)
     drafts = drafts + _count_declared_nodes(drafts, nodes)
     for draft in drafts:
@@ -54,7 +65,7 @@ def _count_declared_nodes(drafts: list[Draft], nodes: Lengths) -> list[Draft]:
         if draft.role.declared and draft.role.set[0] == "node" and draft.role.set not in nodes:
             assert draft.lengths is not None
             nodes[draft.role.set] = draft.lengths
-            counts.append(Draft((draft.role.set[1], "num_nodes"), None, Role(form="count")))
+            counts.append(Draft((draft.role.set[1], "num_nodes"), None, Role(kind=NODE_COUNT)))
     return counts
 
 
@@ -62,36 +73,36 @@ def _declare(draft: Draft, field: Field, stores: tuple[Store, ...], heterogeneou
     """Bring `draft` from the layout that it was read in to the declared one."""
     key, role = draft.key, draft.role
     level = level_set(field.level, key, stores, heterogeneous)
-    if role.form not in TENSOR_FORMS or (draft.lengths is None and level != GRAPH and role.form != "stacked"):
+    if not role.kind.is_tensor or (draft.lengths is None and level != GRAPH and role.kind is not STACKED):
         if level != GRAPH or field.points_to:
             raise ValueError(f"{field_name(key)} holds no dense tensors, so it can only be Field('graph')")
         draft.role = role._replace(declared=True)
         return
-    values, form, dim = draft.values, role.form, 0
+    values, kind, dim = draft.values, role.kind, 0
     if level == GRAPH:
         if draft.lengths is not None and (role.dim or (draft.lengths != 1).any()):
-            values, form = _stacked(draft), "stacked"
-        if form == "stacked" and values.shape[1:2] == (1,):
-            values, form = values.squeeze(1), "rows"
+            values, kind = _stacked(draft), STACKED
+        if kind is STACKED and values.shape[1:2] == (1,):
+            values, kind = values.squeeze(1), ROWS
         draft.lengths = None
     else:
         ndim = values.dim() - (draft.lengths is None)
         if not -ndim <= field.dim < ndim:
             raise ValueError(f"{field_name(key)} has {ndim} dimensions in each graph, so dim={field.dim} is none")
-        form, dim = "rows", field.dim % ndim
+        kind, dim = ROWS, field.dim % ndim
         if draft.lengths is None or dim != role.dim:
             stacked = values if draft.lengths is None else _stacked(draft)
             draft.lengths = np.full(len(stacked), stacked.shape[dim + 1], np.int64)
             values = stacked.movedim(0, dim).flatten(dim, dim + 1)
     draft.values, draft.targets = values, target_sets(field.points_to, key, stores, heterogeneous)
-    lanes = len(draft.targets)
+    count = len(draft.targets)
     draft.role = role._replace(
         set=level,
         dim=dim,
-        form=form,
+        kind=kind,
         declared=True,
-        bounds="markers" if lanes else "",
-        shift_shape=() if lanes < 2 else (lanes, 1) if dim else (1, lanes),
+        bounds="markers" if count else "",
+        shift_shape=() if count < 2 else (count, 1) if dim else (1, count),
     )
 
 
@@ -108,14 +119,14 @@ def _stacked(draft: Draft) -> Tensor:
 
 
 def _settle_index(draft: Draft, nodes: Lengths) -> None:
-    key, role, lanes = draft.key, draft.role, len(draft.targets)
+    key, role, count = draft.key, draft.role, len(draft.targets)
     if role.is_bounded:
         draft.values = as_integers(key, draft.values)
     if role.bounds == "error" and draft.values.shape == (0,) and not role.declared:
         draft.values, draft.role = draft.values.view(3 if key[1] == "face" else 2, 0), role._replace(dim=1)
     values = draft.values
-    if lanes > 1 and (values.dim() != 2 or values.shape[1 - draft.role.dim] != lanes):
-        fault = f"{field_name(key)} points to {lanes} sets, one for each row, but has the shape {list(values.shape)}"
+    if count > 1 and (values.dim() != 2 or values.shape[1 - draft.role.dim] != count):
+        fault = f"{field_name(key)} points to {count} sets, one for each row, but has the shape {list(values.shape)}"
         raise (ValueError if role.declared else Unsupported)(f"{fault}. Declare what it is with fields=.")
     for target in draft.targets:
         if isinstance(target, tuple) and target[0] == "node" and target not in nodes:

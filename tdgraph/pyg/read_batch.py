@@ -21,9 +21,29 @@ from tdgraph.ops.segments import Segments, offsets_of
 from tdgraph.packed.field import Field, Fields, declared, level_set, target_sets
 from tdgraph.packed.guesses import warn_of_level
 from tdgraph.packed.indices import along_rows, as_integers, group_rows, renumbered, unshift
-from tdgraph.packed.model import GRAPH, NOTES, Key, Packed, Role, SetKey, Store, field_name, objects, own_set, set_name
+from tdgraph.packed.keys import (
+    GRAPH,
+    NOTES,
+    Key,
+    SetKey,
+    Store,
+    field_name,
+    own_set,
+    rule_name,
+    set_name,
+)
+from tdgraph.packed.kinds import (
+    FIELD_NOTES,
+    NODE_COUNT,
+    OBJECTS,
+    SPARSE,
+    STACKED,
+    objects,
+    wrapper_notes,
+)
+from tdgraph.packed.model import Packed, Role
 from tdgraph.packed.roles import Draft, Lengths, by_usual_level, even_lengths, is_constant, named_set, same, usual_level
-from tdgraph.pyg import rules, special
+from tdgraph.pyg import rules, sparse
 from tdgraph.pyg.assemble import assemble
 from tdgraph.pyg.read_storage import leaves
 from tdgraph.pyg.write import Declarations, MarkedIncrements
@@ -113,7 +133,7 @@ class _BatchReader:
         named, field = named_set(key, self.heterogeneous), declared(self.fields, key)
         if named in self.nodes or rules.is_edge_index(key, self.heterogeneous):
             return 0
-        return 1 if (field.points_to if field else rules.aim_by_name(key, Role(), self.heterogeneous)[1]) else 2
+        return 1 if (field.points_to if field else rules.targets_by_name(key, Role(), self.heterogeneous)[1]) else 2
 
     def _read_count(self, store: Store, total: Any) -> list[Draft]:
         lengths = self.nodes.get(own_set(store))
@@ -121,39 +141,39 @@ class _BatchReader:
             raise ValueError(f"{field_name((store, 'num_nodes'))} is set, but no 'batch' vector divides the nodes")
         if total != lengths.sum():
             raise ValueError(f"{field_name((store, 'num_nodes'))} is {total}, but 'batch' has {lengths.sum()} rows")
-        return [Draft((store, "num_nodes"), None, Role(form="count"))]
+        return [Draft((store, "num_nodes"), None, Role(kind=NODE_COUNT))]
 
     def _read(self, key: Key, value: Any, slices: Any, incs: Any) -> list[Draft]:
-        kind, name, storage = rules.kind_of(value), rules.rule_name(key), self.stores[key[0]]
+        kind, name, storage = rules.type_of(value), rule_name(key), self.stores[key[0]]
         if kind == "tensor":
             return [self._read_tensor(key, value, slices, incs)]
         if kind == "wrapped":
             draft = self._read_tensor(key, value.as_tensor(), slices, incs)
             if slices is None or draft.lengths is None or not same(np.diff(slices.numpy()), draft.lengths):
                 return [draft]
-            pieces = special.separate(name, value, slices, incs, self.batch, storage)
-            notes = objects([special.wrapper_notes(piece) for piece in pieces])
-            return [draft, Draft((*key, NOTES), notes, Role(form="notes"))]
+            pieces = sparse.separate(name, value, slices, incs, self.batch, storage)
+            notes = objects([wrapper_notes(piece) for piece in pieces])
+            return [draft, Draft((*key, NOTES), notes, Role(kind=FIELD_NOTES))]
         if kind == "exotic":
             cat_dim = self.batch.__cat_dim__(name, value, storage)
             values = self._split_exotic(key, value, cat_dim, slices, incs)
             notes = objects([(cat_dim, 0)] * self.count)
-            return [Draft(key, objects(values), Role(form="exotic")), Draft((*key, NOTES), notes, Role(form="notes"))]
+            return [Draft(key, objects(values), Role(kind=SPARSE)), Draft((*key, NOTES), notes, Role(kind=FIELD_NOTES))]
         if not isinstance(value, (list, tuple, np.ndarray)) or len(value) != self.count:
             raise self._no_split(key, "is no tensor and no list of one value a graph")
-        return [Draft(key, objects(value), Role(form="object"))]
+        return [Draft(key, objects(value), Role(kind=OBJECTS))]
 
     def _split_exotic(self, key: Key, value: Any, cat_dim: Any, slices: Any, incs: Any) -> list[Any]:
         if isinstance(value, Mapping):
             return [{} for _ in range(self.count)]
-        if slices is None and special.is_sparse(value) and own_set(key[0]) in self.nodes:
+        if slices is None and sparse.is_sparse(value) and own_set(key[0]) in self.nodes:
             ptr = offsets_of(self.nodes[own_set(key[0])])
             slices = torch.from_numpy(np.stack([ptr] * np.size(cat_dim), 1))
         if slices is None:
             raise self._no_split(key, "is no dense tensor and was not collated by PyG")
-        if special.is_sparse(value):
-            return special.split_sparse(key, value, cat_dim, slices.numpy())
-        return special.separate(rules.rule_name(key), value, slices, incs, self.batch, self.stores[key[0]])
+        if sparse.is_sparse(value):
+            return sparse.split_sparse(key, value, cat_dim, slices.numpy())
+        return sparse.separate(rule_name(key), value, slices, incs, self.batch, self.stores[key[0]])
 
     def _no_split(self, key: Key, fault: str) -> ValueError:
         return ValueError(
@@ -165,14 +185,14 @@ class _BatchReader:
         if not value.dim():
             raise self._no_split(key, "is a scalar")
         field = declared(self.fields, key)
-        cat_dim = self.batch.__cat_dim__(rules.rule_name(key), value, self.stores[key[0]])
+        cat_dim = self.batch.__cat_dim__(rule_name(key), value, self.stores[key[0]])
         dim = (cat_dim or 0) % value.dim()
         before = np.diff(slices.cpu().numpy()) if isinstance(slices, Tensor) and slices.dim() == 1 else None
         recorded = before if before is not None and before.sum() == value.shape[dim] else None
         if field and recorded is None:
             cat_dim = dim = 0 if field.level == "graph" else field.dim % value.dim()
         draft = Draft(key, value, Role(dim=dim))
-        role, targets = self._named_aim(draft, field, incs)
+        role, targets = self._named_targets(draft, field, incs)
         if role.is_bounded:
             draft.values = value = as_integers(key, value)
         owner = self._owner(key, field)
@@ -215,10 +235,10 @@ class _BatchReader:
         elif not field and self._has_increment(draft):
             raise self._no_split(key, "has an increment of its own and is not as it was collated")
         if cat_dim is None and (draft.lengths == 1).all():
-            draft.role, draft.lengths = draft.role._replace(form="stacked"), None
+            draft.role, draft.lengths = draft.role._replace(kind=STACKED), None
         return draft
 
-    def _named_aim(self, draft: Draft, field: Field | None, incs: Any) -> tuple[Role, tuple[SetKey, ...]]:
+    def _named_targets(self, draft: Draft, field: Field | None, incs: Any) -> tuple[Role, tuple[SetKey, ...]]:
         """What the field points to by its declaration or its name, unless its class knows better."""
         key, role = draft.key, draft.role
         if field:
@@ -226,7 +246,7 @@ class _BatchReader:
             return role._replace(bounds="markers" if targets else ""), targets
         if rules.counts_batches(key, role) or isinstance(incs, MarkedIncrements):
             return role, ()
-        named, targets = rules.aim_by_name(key, role, self.heterogeneous)
+        named, targets = rules.targets_by_name(key, role, self.heterogeneous)
         if targets and rules.has_own_rules(self.data_class):
             totals = [self.nodes[target].sum() if target in self.nodes else -1 for target in targets]
             if self._whole_increment(draft).reshape(-1).tolist() != totals:
@@ -236,7 +256,7 @@ class _BatchReader:
     def _whole_increment(self, draft: Draft) -> Tensor:
         storage = self.stores[draft.key[0]]
         try:
-            return torch.as_tensor(self.batch.__inc__(rules.rule_name(draft.key), draft.values, storage))
+            return torch.as_tensor(self.batch.__inc__(rule_name(draft.key), draft.values, storage))
         except (TypeError, ValueError, RuntimeError, AttributeError):  # the rule was written for one graph
             return torch.tensor(-2)
 
@@ -313,22 +333,22 @@ class _BatchReader:
         key, role, values = draft.key, draft.role, draft.values
         assert draft.lengths is not None
         if starts.any():
-            lanes = starts.reshape(self.count, -1).repeat_interleave(torch.from_numpy(draft.lengths), 0)
-            draft.values = values - along_rows(lanes.unbind(1), values, role.dim).to(values.dtype)
+            shifts = starts.reshape(self.count, -1).repeat_interleave(torch.from_numpy(draft.lengths), 0)
+            draft.values = values - along_rows(shifts.unbind(1), values, role.dim).to(values.dtype)
         if field:
             return
         if rules.has_own_rules(self.data_class):
             last = self._last_graph
             storage = pyg.stores(last)[key[0]]
             own = draft.values.narrow(role.dim, values.shape[role.dim] - draft.lengths[-1], draft.lengths[-1])
-            final = torch.as_tensor(last.__inc__(rules.rule_name(key), own, storage)).cpu()
+            final = torch.as_tensor(last.__inc__(rule_name(key), own, storage)).cpu()
             incs = np.concatenate([np.diff(starts.cpu().numpy(), axis=0), final.reshape(1, *starts.shape[1:])])
-            aimed = rules.aim_by_increments(key, role, values.dim(), incs, self.nodes, self.heterogeneous)
+            aimed = rules.targets_by_increments(key, role, values.dim(), incs, self.nodes, self.heterogeneous)
             draft.role, draft.targets = aimed
         elif rules.counts_batches(key, role):
             draft.targets = (rules.largest_plus_one(draft.values, role.dim, draft.lengths),)
         else:
-            draft.role, draft.targets = rules.aim_by_name(key, role, self.heterogeneous)
+            draft.role, draft.targets = rules.targets_by_name(key, role, self.heterogeneous)
 
     @functools.cached_property
     def _last_graph(self) -> Any:

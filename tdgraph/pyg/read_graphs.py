@@ -14,10 +14,30 @@ from torch_geometric.data.data import BaseData
 
 from tdgraph.internals import pyg
 from tdgraph.packed.field import Fields, declared
-from tdgraph.packed.join import concatenate, refuse_rounding, rows_of
-from tdgraph.packed.model import NOTES, Item, Key, Packed, Role, Store, field_name, objects, own_set
+from tdgraph.packed.keys import (
+    NOTES,
+    Item,
+    Key,
+    Store,
+    field_name,
+    own_set,
+    rule_name,
+)
+from tdgraph.packed.kinds import (
+    FIELD_NOTES,
+    NODE_COUNT,
+    NUMBERS,
+    OBJECTS,
+    ROWS,
+    SPARSE,
+    STACKED,
+    objects,
+    wrapper_notes,
+)
+from tdgraph.packed.model import Packed, Role
 from tdgraph.packed.roles import Draft, Lengths, node_anchor
-from tdgraph.pyg import rules, special
+from tdgraph.packed.tensors import concatenate, refuse_rounding, rows_of
+from tdgraph.pyg import rules
 from tdgraph.pyg.assemble import assemble, declares_nodes
 
 
@@ -122,7 +142,7 @@ class Reader:
             key = (store, name)
             if name == "num_nodes":
                 if name not in exclude and own_set(store) in self.nodes:
-                    drafts.append(Draft(key, None, Role(form="count")))
+                    drafts.append(Draft(key, None, Role(kind=NODE_COUNT)))
             elif name not in exclude:
                 drafts += self._read_present(key, mappings, having)
         return drafts
@@ -150,11 +170,11 @@ class Reader:
 
     def read(self, key: Key, values: list[Any], having: Sequence[int]) -> list[Draft]:
         """The drafts for one field, whose `values` come from the graphs `having`."""
-        kind = rules.kind_of(values[0])
+        kind = rules.type_of(values[0])
         if kind in ("mapping", "list"):
             return self._read_nested(key, values, having, kind)
         if kind == "object":
-            return [Draft(key, self._per_graph(values, having), Role(form="object"))]
+            return [Draft(key, self._per_graph(values, having), Role(kind=OBJECTS))]
         if kind == "exotic":
             return self._read_exotic(key, values, having)
         if kind == "number":
@@ -166,7 +186,7 @@ class Reader:
 
     def _expect(self, key: Key, values: list[Any], having: Sequence[int], kinds: tuple[str, ...]) -> None:
         for at, value in zip(having, values):
-            if rules.kind_of(value) not in kinds:
+            if rules.type_of(value) not in kinds:
                 raise ValueError(
                     f"{field_name(key)} of graph {self.numbers[at]} is a {type(value).__name__} of another kind "
                     f"than the {type(values[0]).__name__} of graph {self.numbers[having[0]]}"
@@ -220,17 +240,17 @@ class Reader:
         incs = self._ask_increments(key, values, having) if strided else [0] * len(values)
         cat_dim = self._cat_dim(key, values[0], having[0])
         notes = objects([(cat_dim, inc) for inc in incs])
-        return [Draft(key, objects(values), Role(form="exotic")), Draft((*key, NOTES), notes, Role(form="notes"))]
+        return [Draft(key, objects(values), Role(kind=SPARSE)), Draft((*key, NOTES), notes, Role(kind=FIELD_NOTES))]
 
     def _read_numbers(self, key: Key, values: list[Any], having: Sequence[int]) -> list[Draft]:
         try:
-            column = torch.tensor(values)
+            column = NUMBERS.read(key, values, 0, self.numbers)
         except (TypeError, ValueError, RuntimeError, OverflowError) as error:
             self._expect(key, values, having, ("number",))
             raise ValueError(f"{field_name(key)} does not fit a tensor: {error}") from error
-        drafts = [self._aimed(Draft(key, column, Role(form="number")), values, having)]
-        if column.is_floating_point() and drafts[0].role.form == "number":  # float32 has rounded them
-            drafts.append(Draft((*key, NOTES), self._per_graph(values, having), Role(form="notes")))
+        drafts = [self._with_targets(Draft(key, column, Role(kind=NUMBERS)), values, having)]
+        if column.is_floating_point() and drafts[0].role.kind is NUMBERS:  # float32 has rounded them
+            drafts.append(Draft((*key, NOTES), self._per_graph(values, having), Role(kind=FIELD_NOTES)))
         elif column.is_floating_point() and len(set(map(type, values))) > 1:
             refuse_rounding(key, list(map(torch.tensor, values)), column.dtype, [self.numbers[at] for at in having])
         return drafts
@@ -240,12 +260,12 @@ class Reader:
         drafts = [self._read_tensors(key, plain, having, values)]
         if len(set(map(type, values))) == 1 and len(having) == len(self.graphs):
             drafts.append(
-                Draft((*key, NOTES), objects([special.wrapper_notes(value) for value in values]), Role(form="notes"))
+                Draft((*key, NOTES), objects([wrapper_notes(value) for value in values]), Role(kind=FIELD_NOTES))
             )
         return drafts
 
     def _cat_dim(self, key: Key, value: Any, at: int) -> Any:
-        return self.graphs[at].__cat_dim__(rules.rule_name(key), value, self._storage(at, key[0]))
+        return self.graphs[at].__cat_dim__(rule_name(key), value, self._storage(at, key[0]))
 
     def _read_tensors(
         self, key: Key, values: list[Tensor], having: Sequence[int], originals: list[Any] | None = None
@@ -258,44 +278,43 @@ class Reader:
             self._cat_dim(key, lead, having[0]) if field is None else None if field.level == "graph" else field.dim
         )
         if cat_dim is None or not lead.dim():
-            role, lengths = Role(form="stacked"), None
-            column = _stack(key, values, numbers)
+            role, lengths = Role(kind=STACKED), None
         else:
             if not isinstance(cat_dim, int) or not -lead.dim() <= cat_dim < lead.dim():
                 raise ValueError(f"{field_name(key)} has the shape {list(lead.shape)}, with no dimension {cat_dim}")
             role, lengths = Role(dim=cat_dim % lead.dim()), None if cat_dim else self._sizes.get(key)
             if lengths is None:
                 lengths = self._spread(_rows(values, lead, role.dim), having)
-            column = concatenate(key, values, role.dim, numbers)
-        draft = self._aimed(Draft(key, column, role, lengths), originals or values, having)
+        column = role.kind.read(key, values, role.dim, numbers)
+        draft = self._with_targets(Draft(key, column, role, lengths), originals or values, having)
         if (draft.targets or (field and field.points_to)) and column.is_floating_point() and lengths is not None:
             filled = [value for value in values if value.numel()]  # an empty float tensor has no say in the type
             draft.values = concatenate(key, filled, role.dim) if filled else column.long()
         return draft
 
-    def _aimed(self, draft: Draft, values: list[Any], having: Sequence[int]) -> Draft:
+    def _with_targets(self, draft: Draft, values: list[Any], having: Sequence[int]) -> Draft:
         """`draft` with PyG's increments, unless it is declared."""
         if draft.lengths is None and len(having) < len(self.graphs):
             draft.lengths, draft.role = (
                 self._spread(np.ones(len(having), np.int64), having),
-                draft.role._replace(form="rows"),
+                draft.role._replace(kind=ROWS),
             )
         if not declared(self.fields, draft.key):
-            self.aim(draft, values, having)
+            self.find_targets(draft, values, having)
         return draft
 
-    def aim(self, draft: Draft, values: list[Any], having: Sequence[int]) -> None:
+    def find_targets(self, draft: Draft, values: list[Any], having: Sequence[int]) -> None:
         key, role = draft.key, draft.role
         if self.own_rules or rules.counts_batches(key, role):
             asked = self._ask_increments(key, values, having)
             incs = self._spread([inc.tolist() if isinstance(inc, Tensor) else inc for inc in asked], having)
-            aimed = rules.aim_by_increments(key, role, draft.values.dim(), incs, self.nodes, self.heterogeneous)
+            aimed = rules.targets_by_increments(key, role, draft.values.dim(), incs, self.nodes, self.heterogeneous)
         else:
-            aimed = rules.aim_by_name(key, role, self.heterogeneous)
+            aimed = rules.targets_by_name(key, role, self.heterogeneous)
         draft.role, draft.targets = aimed
 
     def _ask_increments(self, key: Key, values: list[Any], having: Sequence[int]) -> list[Any]:
-        name = rules.rule_name(key)
+        name = rule_name(key)
         no_largest = "batch" in name and not self.own_rules  # PyG's rule fails on an empty tensor
         return [
             0 if no_largest and not value.numel() else self.graphs[at].__inc__(name, value, self._storage(at, key[0]))
@@ -308,15 +327,3 @@ def _rows(values: list[Tensor], lead: Tensor, dim: int) -> np.ndarray:
     if lead.numel():
         return np.fromiter(map(Tensor.numel, values), np.int64, len(values)) // (lead.numel() // lead.shape[dim])
     return np.array([rows_of(value, dim) for value in values], np.int64)
-
-
-def _stack(key: Key, values: list[Tensor], numbers: Sequence[int]) -> Tensor:
-    for number, value in zip(numbers, values):
-        if value.shape != values[0].shape:
-            raise ValueError(
-                f"{field_name(key)} of graph {number} has shape {list(value.shape)}; "
-                f"graph {numbers[0]} has {list(values[0].shape)}"
-            )
-    stacked = torch.stack(values)
-    refuse_rounding(key, values, stacked.dtype, numbers)
-    return stacked

@@ -16,7 +16,22 @@ from torch_geometric.data.separate import separate
 from tdgraph.internals import pyg
 from tdgraph.internals.torch import is_raw, version
 from tdgraph.packed.field import Fields, declared
-from tdgraph.packed.model import NODE, Item, Key, Role, Store, field_name, objects, own_set
+from tdgraph.packed.keys import (
+    NODE,
+    Item,
+    Key,
+    Store,
+    field_name,
+    own_set,
+    rule_name,
+)
+from tdgraph.packed.kinds import (
+    NODE_COUNT,
+    OBJECTS,
+    STACKED,
+    objects,
+)
+from tdgraph.packed.model import Role
 from tdgraph.packed.roles import Draft, Lengths, node_anchor
 from tdgraph.pyg import rules
 from tdgraph.pyg.assemble import assemble, declares_nodes
@@ -87,19 +102,19 @@ class Storage:
         return values
 
     def _read(self, key: Key, value: Any, slices: Any, storage: Any) -> list[Draft]:
-        if rules.kind_of(value) == "tensor":
+        if rules.type_of(value) == "tensor":
             return [self._read_tensor(key, value, slices, storage)]
         if isinstance(value, (list, tuple, np.ndarray)):
             if len(value) < self._count:
                 raise ValueError(
                     f"{field_name(key)} has {len(value)} values, but the data set has {self._count} graphs"
                 )
-            if rules.kind_of(value[0]) == "object":
-                return [Draft(key, objects(value[: self._count]), Role(form="object"))]
+            if rules.type_of(value[0]) == "object":
+                return [Draft(key, objects(value[: self._count]), Role(kind=OBJECTS))]
         return self._reader.read(key, self._separate_values(key), range(self._count))
 
     def _read_tensor(self, key: Key, value: Tensor, slices: Tensor, storage: Any) -> Draft:
-        cat_dim = self._data.__cat_dim__(rules.rule_name(key), value, storage)
+        cat_dim = self._data.__cat_dim__(rule_name(key), value, storage)
         dim = (cat_dim or 0) % max(value.dim(), 1)
         offsets = np.asarray(slices.cpu() if isinstance(slices, Tensor) else slices, np.int64)[: self._count + 1]
         lengths, rows = np.diff(offsets), value.shape[dim] if value.dim() else 0
@@ -110,15 +125,15 @@ class Storage:
         if offsets[-1] - offsets[0] < rows:
             value = value.narrow(dim, int(offsets[0]), int(offsets[-1] - offsets[0]))
         stacked = cat_dim is None and (lengths == 1).all()
-        draft = Draft(key, value, Role(form="stacked")) if stacked else Draft(key, value, Role(dim=dim), lengths)
+        draft = Draft(key, value, Role(kind=STACKED)) if stacked else Draft(key, value, Role(dim=dim), lengths)
         if declared(self._fields, key):
             return draft
         if rules.has_own_rules(pyg.graph_class(self._data)):
-            self._reader.aim(draft, self._separate_values(key), range(self._count))
+            self._reader.find_targets(draft, self._separate_values(key), range(self._count))
         elif rules.counts_batches(key, draft.role):
             draft.targets = (rules.largest_plus_one(value, dim, lengths),)
         else:
-            draft.role, draft.targets = rules.aim_by_name(key, draft.role, self._heterogeneous)
+            draft.role, draft.targets = rules.targets_by_name(key, draft.role, self._heterogeneous)
         return draft
 
     def _count_nodes(self, store: Store, storage: Any, drafts: list[Draft]) -> None:
@@ -131,7 +146,7 @@ class Storage:
             sizes = np.array(counts[: self._count], np.int64)
             if len(sizes) < self._count or sizes.min() < 0:
                 raise ValueError(f"The data set's num_nodes do not fit its {self._count} graphs")
-            drafts.append(Draft((store, "num_nodes"), None, Role(form="count")))
+            drafts.append(Draft((store, "num_nodes"), None, Role(kind=NODE_COUNT)))
         elif anchor and own[anchor].lengths is not None:
             sizes = own[anchor].lengths
         elif declares_nodes(self._fields, [draft.key for draft in drafts]):

@@ -13,13 +13,24 @@ from torch_geometric import EdgeIndex, Index
 from torch_geometric.data import Data, HeteroData
 from torch_geometric.typing import SparseTensor, TensorFrame
 
-from tdgraph.packed.model import NODE, Item, Key, Role, SetKey, field_name, own_set
+from tdgraph.packed.keys import (
+    NODE,
+    Key,
+    SetKey,
+    field_name,
+    own_set,
+    rule_name,
+)
+from tdgraph.packed.kinds import (
+    NUMBERS,
+)
+from tdgraph.packed.model import Role
 
 DENSE = (Tensor, torch.nn.Parameter)
 Targets = tuple[SetKey | np.ndarray, ...]
 
 
-def kind_of(value: Any) -> str:
+def type_of(value: Any) -> str:
     """ "tensor", "wrapped" (Index, EdgeIndex), "exotic", "number", "mapping", "list" (of tensors) or "object"."""
     if isinstance(value, Tensor):
         if isinstance(value, (Index, EdgeIndex)):
@@ -38,11 +49,6 @@ def kind_of(value: Any) -> str:
     return "object"
 
 
-def rule_name(key: Key) -> str:
-    """The name that PyG's rules see: the innermost key of a dict."""
-    return str(next(step for step in reversed(key) if not isinstance(step, Item)))
-
-
 @functools.lru_cache(maxsize=256)
 def has_own_rules(data_class: type) -> bool:
     """Whether the increments of `data_class` can be known only by asking each graph."""
@@ -54,7 +60,7 @@ def is_edge_index(key: Key, heterogeneous: bool) -> bool:
     return key[1:] == ("edge_index",) and isinstance(key[0], tuple) == heterogeneous
 
 
-def aim_by_name(key: Key, role: Role, heterogeneous: bool) -> tuple[Role, tuple[SetKey, ...]]:
+def targets_by_name(key: Key, role: Role, heterogeneous: bool) -> tuple[Role, tuple[SetKey, ...]]:
     """The rule of `Data` and `HeteroData` for names with "index", and for "face"."""
     name, store = rule_name(key), key[0]
     sure = is_edge_index(key, heterogeneous) or key[1:] in (("face",), ("edge_label_index",))
@@ -68,7 +74,7 @@ def aim_by_name(key: Key, role: Role, heterogeneous: bool) -> tuple[Role, tuple[
 
 def counts_batches(key: Key, role: Role) -> bool:
     """Whether PyG shifts this field by its own largest value in each graph, as it does a `batch` vector."""
-    return role.form != "number" and "batch" in rule_name(key)
+    return role.kind is not NUMBERS and "batch" in rule_name(key)
 
 
 def largest_plus_one(values: Tensor, dim: int, lengths: np.ndarray | None) -> np.ndarray:
@@ -82,25 +88,25 @@ def largest_plus_one(values: Tensor, dim: int, lengths: np.ndarray | None) -> np
     return counts
 
 
-def aim_by_increments(
+def targets_by_increments(
     key: Key, role: Role, ndim: int, incs: np.ndarray, nodes: Mapping[SetKey, np.ndarray], heterogeneous: bool
 ) -> tuple[Role, Targets]:
     """Take each graph's own `__inc__`, [B, ...], as the sizes of the sets that the field points to."""
-    named_role, named = aim_by_name(key, role, heterogeneous)
-    lanes, shape = incs.reshape(len(incs), -1).T, incs.shape[1:]
-    if (lanes != lanes.round()).any():
+    named_role, named = targets_by_name(key, role, heterogeneous)
+    sizes, shape = incs.reshape(len(incs), -1).T, incs.shape[1:]
+    if (sizes != sizes.round()).any():
         raise Unsupported(f"{field_name(key)} has an increment that is no whole number")
-    across = (len(lanes), 1) if role.dim == 1 else (1, len(lanes))
-    if len(lanes) > 1 and (ndim != 2 or role.form != "rows" or (1, *shape)[-2:] != across):
+    across = (len(sizes), 1) if role.dim == 1 else (1, len(sizes))
+    if len(sizes) > 1 and (ndim != 2 or not role.kind.is_ragged or (1, *shape)[-2:] != across):
         raise Unsupported(f"{field_name(key)} has an increment of shape {list(shape)}, which tdgraph cannot hold")
-    lanes = np.ascontiguousarray(lanes, np.int64)
-    if len(named) == len(lanes) and all(np.array_equal(nodes.get(key, ()), lane) for key, lane in zip(named, lanes)):
+    sizes = np.ascontiguousarray(sizes, np.int64)
+    if len(named) == len(sizes) and all(np.array_equal(nodes.get(key, ()), each) for key, each in zip(named, sizes)):
         return named_role._replace(shift_shape=shape), named
-    if not lanes.any() and not shape:
+    if not sizes.any() and not shape:
         return role, ()
     holds_edges = "edge_index" in rule_name(key) or named_role.bounds == "error"
-    bounded = holds_edges and role.form == "rows" and (lanes >= 0).all() and lanes.any(1).all()
-    return role._replace(shift_shape=shape, bounds="error" if bounded else ""), tuple(lanes)
+    bounded = holds_edges and role.kind.is_ragged and (sizes >= 0).all() and sizes.any(1).all()
+    return role._replace(shift_shape=shape, bounds="error" if bounded else ""), tuple(sizes)
 
 
 class Unsupported(ValueError):

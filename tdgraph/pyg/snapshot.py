@@ -14,7 +14,9 @@ from torch_geometric.data.data import BaseData
 from torch_geometric.typing import SparseTensor
 
 from tdgraph.internals import pyg
-from tdgraph.packed.model import objects
+from tdgraph.packed.kinds import (
+    objects,
+)
 
 
 @functools.singledispatch

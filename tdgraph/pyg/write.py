@@ -15,9 +15,18 @@ from tdgraph.internals import pyg
 from tdgraph.ops.segments import Segments, copy_of, host_offsets
 from tdgraph.packed.field import as_field
 from tdgraph.packed.indices import unshift
-from tdgraph.packed.model import GRAPH, NOTES, TENSOR_FORMS, Flat, Item, Key, Packed, Role, Schema, own_set
-from tdgraph.pyg import special
-from tdgraph.pyg.rules import rule_name
+from tdgraph.packed.keys import (
+    NOTES,
+    Item,
+    Key,
+    own_set,
+    rule_name,
+)
+from tdgraph.packed.kinds import (
+    FIELD_NOTES,
+    STACKED,
+)
+from tdgraph.packed.model import Flat, Packed, Role, Schema
 
 _IMPLY_NODES = frozenset({"x", "pos", "batch", "adj", "adj_t", "edge_index", "face"})
 
@@ -66,14 +75,12 @@ class BatchWriter:
         roles = {
             key: role
             for key, role in schema.roles.items()
-            if role.form != "notes" and key[1] not in exclude and key[1] != "ptr"
+            if role.kind is not FIELD_NOTES and key[1] not in exclude and key[1] != "ptr"
         }
-        # Each field, with whether only PyG can collate it.
         self._entries = [
-            (key, role, role.form == "exotic" or (role.form == "rows" and (*key, NOTES) in schema.roles))
-            for key, role in roles.items()
+            (key, role, (*key, NOTES) if (*key, NOTES) in schema.roles else None) for key, role in roles.items()
         ]
-        declared = {key: role for key, role in roles.items() if role.declared and role.form in TENSOR_FORMS}
+        declared = {key: role for key, role in roles.items() if role.declared and role.kind.is_tensor}
         self._declared = Declarations(schema.data_class, declared) if declared else None
 
     def __call__(self, flat: Flat) -> Any:
@@ -83,25 +90,25 @@ class BatchWriter:
         incs: pyg.Mappings = {store: {} for store in stores}
         offsets = {key: torch.from_numpy(host_offsets(each)) for key, each in segments.items()}
         zeros, counts = torch.from_numpy(np.zeros(count, np.int64)), {}
-        for key, role, by_pyg in self._entries:
-            store, name = key[0], key[1]
-            if role.form == "count":
+        for key, role, notes in self._entries:
+            store, name, kind = key[0], key[1], role.kind
+            if not kind.has_column:
                 values[store][name] = segments[own_set(store)].total
                 counts[store] = flat.lengths(own_set(store)).tolist()
                 continue
-            if by_pyg and count:
-                value, cuts, inc = _collate_by_pyg(flat, key, role)
-            elif role.form in TENSOR_FORMS:
-                value, cuts = columns[key], offsets[role.set]
-                inc = _increments(flat, value, role) if role.points_to else zeros
+            if notes and count and kind.is_ragged:
+                value, cuts, inc = _collate_wrapped(flat, key, role)
             else:
-                value, cuts, inc = columns[key].tolist(), offsets[GRAPH], None
+                value, cuts, inc = kind.collate(key, columns[key], notes and columns[notes])
+            if not (by_pyg := cuts is not None):
+                cuts = offsets[role.set]
+                inc = _increments(flat, value, role) if role.points_to else zeros if kind.is_tensor else None
             if len(key) == 2:
                 values[store][name], slices[store][name], incs[store][name] = value, cuts, inc
             else:
                 for root, entry in ((values, value), (slices, cuts), (incs, inc)):
                     put(root[store], key[1:], entry)
-            if name in self.follow and cuts is not None and not isinstance(cuts, dict) and cuts.dim() == 1:
+            if name in self.follow and not isinstance(cuts, dict) and cuts.dim() == 1:
                 rows = Segments(cuts.numpy(), flat.device) if by_pyg else copy_of(segments[role.set])
                 put(values[store], (f"{name}_batch", *key[2:]), rows.index)
                 put(values[store], (f"{name}_ptr", *key[2:]), rows.ptr)
@@ -120,7 +127,7 @@ class Declarations:
     def __init__(self, data_class: type, roles: dict[Key, Role]) -> None:
         self.data_class = data_class
         self.fields = {key: as_field(key, role) for key, role in roles.items()}
-        self.dims = {rule_name(key): None if role.form == "stacked" else role.dim for key, role in roles.items()}
+        self.dims = {rule_name(key): None if role.kind is STACKED else role.dim for key, role in roles.items()}
 
     def __call__(self, name: str, *args: Any, **kwargs: Any) -> Any:
         if name in self.dims:
@@ -152,39 +159,21 @@ def _increments(flat: Flat, value: Tensor, role: Role) -> Any:
     return MarkedIncrements(incs, value, flat.offsets(role.set), role.dim) if role.bounds == "markers" else incs
 
 
-def _collate_by_pyg(flat: Flat, key: Key, role: Role) -> tuple[Any, Any, Any]:
-    notes = flat.columns[(*key, NOTES)]
-    if role.form == "exotic":
-        return collate_exotic(flat, key)
+def _collate_wrapped(flat: Flat, key: Key, role: Role) -> tuple[Any, Any, Any]:
+    """PyG's own collation of an `EdgeIndex` or an `Index`, which works out what it knows of the whole."""
     column = flat.columns[key]
     local = unshift(key, column, role, flat.segments) if role.points_to else column
     sizes = [flat.lengths(target) for target in role.points_to] or [np.zeros(len(flat), np.int64)]
     incs = torch.from_numpy(np.stack(sizes, 1)).view(len(flat), *role.shift_shape)
-    return pyg.collate_values(rule_name(key), _split(flat, local, role, notes), role.dim, incs.unbind())
-
-
-def collate_exotic(packed: Packed, key: Key) -> tuple[Any, Any, Any]:
-    """PyG's collation of sparse matrices and the like: the value, its slices and its increments."""
-    cat_dims, incs = zip(*packed.columns[(*key, NOTES)])
-    return pyg.collate_values(rule_name(key), packed.columns[key].tolist(), cat_dims[0], incs)
+    values = role.kind.split(local, role.dim, flat.lengths(role.set), flat.columns[(*key, NOTES)])
+    return pyg.collate_values(rule_name(key), values, role.dim, incs.unbind())
 
 
 def split(packed: Packed, key: Key) -> Sequence[Any]:
     """Each graph's value of a field."""
-    return _split(packed, packed.columns[key], packed.schema.roles[key], packed.columns.get((*key, NOTES)))
-
-
-def _split(packed: Packed, column: Any, role: Role, notes: np.ndarray | None) -> Sequence[Any]:
-    if role.form == "number" and not column.requires_grad and not column.is_meta:
-        if notes is not None and torch.equal(torch.tensor(notes.tolist()).to(column), column):
-            return notes.tolist()
-        return column.tolist()
-    if role.form != "rows":
-        return column.unbind() if isinstance(column, Tensor) else column.tolist()
-    pieces = column.split_with_sizes(packed.lengths(role.set).tolist(), role.dim)
-    if notes is None:
-        return pieces
-    return list(map(special.wrap, pieces, notes))
+    role, columns = packed.schema.roles[key], packed.columns
+    lengths = packed.lengths(role.set if role.kind.has_column else own_set(key[0]))
+    return role.kind.split(columns.get(key), role.dim, lengths, columns.get((*key, NOTES)))
 
 
 def to_graphs(packed: Packed) -> list[Any]:
@@ -196,9 +185,9 @@ def to_graphs(packed: Packed) -> list[Any]:
     packed = packed.updated(columns=indices)
     mappings: dict[Any, list[dict[str, Any]]] = {store: [{} for _ in range(count)] for store in schema.stores}
     for key, role in schema.roles.items():
-        if role.form == "notes":
+        if role.kind is FIELD_NOTES:
             continue
-        values = packed.lengths(own_set(key[0])).tolist() if role.form == "count" else split(packed, key)
+        values = split(packed, key)
         name = key[1]
         for mapping, value in zip(mappings[key[0]], values):
             if len(key) > 2:

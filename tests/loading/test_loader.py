@@ -13,8 +13,8 @@ from torch_geometric.data import Batch, Data, Dataset, OnDiskDataset, TemporalDa
 from torch_geometric.loader import DataLoader as PygLoader
 
 from tdgraph import DataLoader, Field, GraphBatch, collate
-from tdgraph.loading import parcel as parcels
-from tdgraph.loading.parcel import Parcel
+from tdgraph.loading import packed as packeds
+from tdgraph.loading.packed_batch import PackedBatch
 from tests.graphs import (
     KINDS,
     A,
@@ -409,17 +409,17 @@ def test_the_default_device_does_not_move_the_loader():
     dataset, expected = collate(graphs), list(PygLoader(graphs, 4))
     with torch.device("meta"):
         got, shuffled = list(DataLoader(dataset, 4)), next(iter(DataLoader(dataset, 4, shuffle=True)))
-        parcel = Parcel(dataset._current(), None).bundle()
+        packed = PackedBatch(dataset._current(), None).bundle()
     assert_same_value(got, expected)
-    assert shuffled.x.is_cpu and parcel.block.is_cpu
+    assert shuffled.x.is_cpu and packed.block.is_cpu
 
 
 def test_copies_to_a_gpu_share_one_stream(monkeypatch):
     for name in ("Stream", "stream", "current_stream"):
         monkeypatch.setattr(torch.cuda, name, mock.MagicMock())
-    monkeypatch.setattr(parcels, "_copy_stream", functools.cache(parcels._copy_stream.__wrapped__))
+    monkeypatch.setattr(packeds, "_copy_stream", functools.cache(packeds._copy_stream.__wrapped__))
     for _ in range(3):
-        arrived = parcels._to_gpu(mock.MagicMock(), torch.device("cuda", 0))
+        arrived = packeds._to_gpu(mock.MagicMock(), torch.device("cuda", 0))
     assert torch.cuda.Stream.call_count == 1
     arrived.record_stream.assert_called_once_with(torch.cuda.current_stream())
     torch.cuda.current_stream().wait_stream.assert_called_with(torch.cuda.Stream())

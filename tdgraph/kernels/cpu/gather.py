@@ -98,7 +98,7 @@ def _shift_run(out: Any, source: Any, count: int, step: int, shift: int, limit: 
 @kernel
 def _copy(tensors: Any, columns: Any, outs: Any, where: Any, ptrs: Any) -> int:
     """`outs` holds each column's address, then each one's item size, then an address or 0 for each set."""
-    count, parts, strays = where.shape[1], where[-1], 0
+    count, parts, faulty = where.shape[1], where[-1], 0
     wide, narrow = np.int64(0), np.int32(0)
     for f in range(len(columns)):
         s, items, size = columns[f, SET], columns[f, ITEMS], columns[f, ITEM_SIZE]
@@ -130,14 +130,14 @@ def _copy(tensors: Any, columns: Any, outs: Any, where: Any, ptrs: Any) -> int:
                         shift, limit = ptrs[target, i] * columns[f, SHIFTED], ptrs[target, i + 1] - ptrs[target, i]
                         if size == 8:
                             into, values = pointer(out, wide), pointer(source, wide)
-                            stray = _shift_run(into, values, length, stride >> 3, shift, limit, markers)
+                            outside = _shift_run(into, values, length, stride >> 3, shift, limit, markers)
                         elif out_size == 8:
                             into, small = pointer(out, wide), pointer(source, narrow)
-                            stray = _shift_run(into, small, length, stride >> 2, shift, limit, markers)
+                            outside = _shift_run(into, small, length, stride >> 2, shift, limit, markers)
                         else:
                             tight, small = pointer(out, narrow), pointer(source, narrow)
-                            stray = _shift_run(tight, small, length, stride >> 2, shift, limit, markers)
-                        strays |= 1 << min(f, 62) if stray else 0
+                            outside = _shift_run(tight, small, length, stride >> 2, shift, limit, markers)
+                        faulty |= 1 << min(f, 62) if outside else 0
                     out += length * (item if target < 0 else out_size)
                     source += row_stride
             padding = (ptrs[s, -1] - ptrs[s, count]) * items * out_size
@@ -152,7 +152,7 @@ def _copy(tensors: Any, columns: Any, outs: Any, where: Any, ptrs: Any) -> int:
                 owners = pointer(address + 8 * ptrs[s, i], wide)
                 for r in range(ptrs[s, i + 1] - ptrs[s, i]):
                     owners[r] = i
-    return strays
+    return faulty
 
 
 @kernel

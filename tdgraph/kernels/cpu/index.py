@@ -62,7 +62,7 @@ def owners(ptr: Any) -> Any:
 
 
 @kernel
-def shift_lane(values: Any, out: Any, ptr: Any, starts: Any, sign: int) -> None:
+def shift_vector(values: Any, out: Any, ptr: Any, starts: Any, sign: int) -> None:
     """out = values + sign * starts[segment], for vectors whose segments `ptr` gives."""
     for s in range(len(ptr) - 1):
         source, target, shift = values[ptr[s] : ptr[s + 1]], out[ptr[s] : ptr[s + 1]], sign * starts[s]
@@ -71,7 +71,7 @@ def shift_lane(values: Any, out: Any, ptr: Any, starts: Any, sign: int) -> None:
 
 
 @kernel
-def lane_fits(values: Any, ptr: Any, targets: Any) -> bool:
+def vector_fits(values: Any, ptr: Any, targets: Any) -> bool:
     """Whether each value of a segment of `ptr` lies within the length of the same segment of `targets`."""
     signs = 0
     for s in range(len(ptr) - 1):

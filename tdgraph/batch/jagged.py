@@ -15,7 +15,19 @@ from torch import Tensor
 
 from tdgraph.internals.torch import assert_on_device, ordinary_tensors
 from tdgraph.ops.segments import Segments, host_lengths
-from tdgraph.packed.model import GRAPH, Key, Role, SetKey, field_name, objects, set_name, steps
+from tdgraph.packed.keys import (
+    GRAPH,
+    Key,
+    SetKey,
+    field_name,
+    set_name,
+    steps,
+)
+from tdgraph.packed.kinds import (
+    FIELD_NOTES,
+    objects,
+)
+from tdgraph.packed.model import Role
 
 Path = tuple[str, ...]
 NOTES_ENTRY = "_notes"
@@ -29,7 +41,7 @@ def set_path(set_key: SetKey) -> Path:
 
 
 def path_of(key: Key, role: Role) -> Path:
-    if role.form == "notes":
+    if role.kind is FIELD_NOTES:
         return (NOTES_ENTRY, *steps(key[:-1]))
     return (*set_path(role.set), *steps((None, *key[1:]) if key[0] == role.set[1] else key))
 

@@ -12,7 +12,11 @@ from torch import Tensor
 from tdgraph.internals.torch import is_raw, ordinary_tensors, shared_bytes
 from tdgraph.ops.segments import CPU, Segments, host_offsets
 from tdgraph.packed import memory
-from tdgraph.packed.model import Packed, SetKey, Store
+from tdgraph.packed.keys import (
+    SetKey,
+    Store,
+)
+from tdgraph.packed.model import Packed
 
 SHARE = 8  # a field keeps its block alive only if it fills at least this part of it
 
@@ -40,7 +44,7 @@ def _take_out(block: Tensor, start: int, shape: tuple[int, ...], dtype: torch.dt
     return block[start : start + size].view(dtype).view(shape).clone()
 
 
-class Parcel:
+class PackedBatch:
     """Packed graphs that nothing else holds.
 
     Args:
@@ -60,7 +64,7 @@ class Parcel:
             return {key: rows.total for key, rows in self.packed.segments.items()}
         return {key: offsets.item(-1) for key, offsets in self._offsets.items()}
 
-    def bundle(self, shared: bool = False, pinned: bool = False) -> Parcel:
+    def bundle(self, shared: bool = False, pinned: bool = False) -> PackedBatch:
         """Move the tensors into one block, if they are plain ones on the CPU."""
         if self.block is not None:
             self.block = self.block.pin_memory() if pinned else self.block
@@ -88,7 +92,7 @@ class Parcel:
         self.packed = Packed(packed.schema, {}, rest)
         return self
 
-    def pin_memory(self) -> Parcel:
+    def pin_memory(self) -> PackedBatch:
         """torch's loader calls this for `pin_memory=True`.
 
         Each tensor is pinned apart: the allocator would not see that a copy out of a part of a block is under way.
@@ -104,7 +108,7 @@ class Parcel:
                 )
                 for key, rows in packed.segments.items()
             }
-            packed = memory.map_tensors(packed, lambda tensor, _: tensor.pin_memory()).updated(segments=segments)
+            packed = memory.map_tensors(packed, lambda _, tensor: tensor.pin_memory()).updated(segments=segments)
         self.packed, self.is_pinned = packed, packed.device == CPU
         return self
 

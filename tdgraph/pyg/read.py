@@ -15,7 +15,15 @@ from tdgraph.internals import pyg
 from tdgraph.packed import memory
 from tdgraph.packed.field import Fields, as_field, check_declarations, declared
 from tdgraph.packed.indices import check_indices
-from tdgraph.packed.model import GRAPH, NODE, Packed, Role
+from tdgraph.packed.keys import (
+    GRAPH,
+    NODE,
+)
+from tdgraph.packed.kinds import (
+    FIELD_NOTES,
+    NODE_COUNT,
+)
+from tdgraph.packed.model import Packed, Role
 from tdgraph.packed.roles import Draft
 from tdgraph.packed.select import positions, select, wrapped
 from tdgraph.pyg.assemble import assemble
@@ -105,7 +113,7 @@ def read(source: Any, fields: Fields | None = None) -> Packed:
 def only_nodes(ptr: Tensor, device: torch.device, counted: bool) -> Packed:
     """Graphs with these nodes and no fields. If `counted`, they get a `num_nodes`."""
     lengths = checked_lengths(ptr)
-    drafts = [Draft((None, "num_nodes"), None, Role(form="count"))] * counted
+    drafts = [Draft((None, "num_nodes"), None, Role(kind=NODE_COUNT))] * counted
     return memory.to(assemble(Data, [None], len(lengths), drafts, {NODE: lengths}, None), device, None)
 
 
@@ -113,7 +121,9 @@ def redeclare(packed: Packed, fields: Fields | None) -> Packed:
     """`packed` with these roles declared. Each graph keeps its own values."""
     check_declarations(fields, packed.schema.roles)
     roles = packed.schema.roles
-    wanted = {key: field for key in packed.columns if (field := declared(fields, key)) and roles[key].form != "notes"}
+    wanted = {
+        key: field for key in packed.columns if (field := declared(fields, key)) and roles[key].kind is not FIELD_NOTES
+    }
     if all(roles[key].declared and as_field(key, roles[key]) == field for key, field in wanted.items()):
         return packed
     drafts = [
@@ -121,12 +131,12 @@ def redeclare(packed: Packed, fields: Fields | None) -> Packed:
             key,
             packed.columns.get(key),
             role._replace(points_to=()),
-            packed.lengths(role.set) if role.form == "rows" else None,
+            packed.lengths(role.set) if role.kind.is_ragged else None,
         )
         for key, role in roles.items()
     ]
     for draft, role in zip(drafts, roles.values()):
-        draft.role = draft.role._replace(set=role.set if role.declared else GRAPH, guessed=False, rivals=())
+        draft.role = draft.role._replace(set=role.set if role.declared else GRAPH, guessed=False, alternatives=())
         draft.targets = tuple(
             key if key[0] == "node" or role.declared else packed.lengths(key) for key in role.points_to
         )

@@ -8,7 +8,7 @@ from tdgraph.batch.core import Core
 from tdgraph.packed.field import Fields
 from tdgraph.packed.join import cat
 from tdgraph.packed.model import Packed
-from tdgraph.pyg import source
+from tdgraph.pyg import read
 from tdgraph.pyg.snapshot import snapshot
 
 
@@ -21,13 +21,13 @@ def _snapshot(batch: Core) -> Core:
 def read_any(given: Any, fields: Fields | None) -> tuple[Packed, bool]:
     """The graphs of `given`, and whether it is a single one."""
     if isinstance(given, Core):
-        return source.redeclare(given._current(), fields), given._single
-    given = source.as_pyg(given)
-    if source.is_one_graph(given):
-        return source.read(given, fields), True
-    if source.is_packed(given):
-        return source.read(given, fields), False
-    samples = list(source.samples(given))
-    if not any(issubclass(kind, (Core, source.Batch)) for kind in set(map(type, samples))):
-        return source.read(samples, fields), False
+        return read.redeclare(given._current(), fields), given._single
+    given = read.as_pyg(given)
+    if read.is_one_graph(given):
+        return read.read(given, fields), True
+    if read.is_packed(given):
+        return read.read(given, fields), False
+    samples = list(read.samples(given))
+    if not any(issubclass(kind, (Core, read.Batch)) for kind in set(map(type, samples))):
+        return read.read(samples, fields), False
     return cat([read_any(sample, fields)[0] for sample in samples]), False

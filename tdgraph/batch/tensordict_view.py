@@ -1,4 +1,4 @@
-"""The TensorDicts through which tensordict sees a `Packed`, and taking back what was done to them."""
+"""The TensorDicts through which tensordict sees a `Packed`, and reading back what was done to them."""
 
 from __future__ import annotations
 
@@ -12,14 +12,27 @@ from tensordict import LazyStackedTensorDict, NonTensorData, TensorDict, is_tens
 from tensordict.utils import is_non_tensor
 from torch import Tensor
 
-from tdgraph.batch.leaves import NOTES_ENTRY, Path, from_leaf, jagged, path_of, set_path, to_leaf
+from tdgraph.batch.jagged import NOTES_ENTRY, Path, from_leaf, jagged, path_of, set_path, to_leaf
 from tdgraph.internals.tensordict import entries, unchecked
 from tdgraph.ops.segments import CPU, Segments, host_offsets, offsets_of, upload
 from tdgraph.packed import memory
 from tdgraph.packed.edit import tidy
 from tdgraph.packed.indices import check_indices
 from tdgraph.packed.join import cat
-from tdgraph.packed.model import GRAPH, NOTES, TENSOR_FORMS, Key, Packed, Role, Schema, SetKey, field_name, steps
+from tdgraph.packed.keys import (
+    GRAPH,
+    NOTES,
+    Key,
+    SetKey,
+    field_name,
+    steps,
+)
+from tdgraph.packed.kinds import (
+    OBJECTS,
+    ROWS,
+    SPARSE,
+)
+from tdgraph.packed.model import Packed, Role, Schema
 from tdgraph.packed.roles import named_set
 
 LEVELS = ("nodes", "edges", "graphs", "sets")
@@ -33,11 +46,11 @@ class Layout:
     sets: tuple[SetKey, ...]
 
 
-class Face:
+class TensorDictView:
     """`root` gets its entries one by one, as they are asked for: a jagged tensor is slow to build.
 
     Args:
-        foreign: tensordict made `root` from another face, and it has not been taken back yet.
+        foreign: tensordict made `root` from another view, and it has not been read back yet.
     """
 
     def __init__(self, root: Any, foreign: bool) -> None:
@@ -110,8 +123,8 @@ class Face:
         self._watched = [(path, branch, dict(entries(branch))) for path, branch in _branches(self.root)]
         self._tracked = [(column, column.requires_grad) for column in packed.tensors().values()]
 
-    def take_back(self, packed: Packed | None) -> Packed:
-        """What the leaves now say. Unless the face is foreign, `packed` is what they said when they were made."""
+    def read_back(self, packed: Packed | None) -> Packed:
+        """What the leaves now say. Unless the view is foreign, `packed` is what they said when they were made."""
         root = self.root
         if root.batch_dims > 1:
             raise ValueError(f"A GraphBatch has one batch dimension, so it cannot have the shape {list(root.shape)}")
@@ -119,7 +132,7 @@ class Face:
             if not {SIZES, LAYOUT}.issubset(root.keys()):
                 raise ValueError("A TensorDict operation dropped the sizes of this GraphBatch, so it holds no graphs")
             if isinstance(root, LazyStackedTensorDict) or isinstance(root.get(LAYOUT), LazyStackedTensorDict):
-                packed = cat([Face(member, True).take_back(None) for member in root.unbind(0)])
+                packed = cat([TensorDictView(member, True).read_back(None) for member in root.unbind(0)])
                 self.root = unchecked(root.batch_size, packed.device)
                 return packed
             packed = self._empty(root.get(LAYOUT).data)
@@ -127,7 +140,7 @@ class Face:
         found = dict(_leaves(root))
         unchanged = {path for path, leaf in found.items() if before.get(path) is leaf}
         packed = with_leaves(packed, found, not root.batch_dims, self.filled, unchanged)
-        if self.foreign and any(role.form == "exotic" for role in packed.schema.roles.values()):
+        if self.foreign and any(role.kind is SPARSE for role in packed.schema.roles.values()):
             packed = memory.to(packed, packed.device, None)  # tensordict does not move what it takes for objects
         if type(root) is not TensorDict or root.device not in (None, packed.device):
             self.root = unchecked(root.batch_size, packed.device)
@@ -154,7 +167,7 @@ def with_leaves(
 ) -> Packed:
     """`packed` with `leaves` as its fields. Those of `levels` that are not among them are dropped."""
     old = packed.schema.roles
-    keys = {path_of(key, role): key for key, role in old.items() if role.form != "count"}
+    keys = {path_of(key, role): key for key, role in old.items() if role.kind.has_column}
     gone = {key for path, key in keys.items() if path[0] in levels and path not in leaves}
     roles, columns = {}, {}
     for path, leaf in leaves.items():
@@ -163,10 +176,10 @@ def with_leaves(
         key, role = (keys[path], old[keys[path]]) if path in keys else _new_field(packed, path)
         if path not in keys and key[:2] in old.keys() - gone:
             raise ValueError(f"{field_name(key)} is already a field of another level")
-        if isinstance(leaf, Tensor) != (role.form in TENSOR_FORMS):
-            role = Role(role.set, form="rows" if isinstance(leaf, Tensor) else "object")
-        elif role.form == "number" and leaf.dim() != 1 - single:
-            role = role._replace(form="rows")
+        if isinstance(leaf, Tensor) != role.kind.is_tensor:
+            role = Role(role.set, kind=ROWS if isinstance(leaf, Tensor) else OBJECTS)
+        elif role.kind.is_tensor:
+            role = role._replace(kind=role.kind.holding(leaf.dim() + single))
         roles[key], columns[key] = role, from_leaf(key, leaf, role, packed.segments[role.set], single)
     notes = {(*key, NOTES) for key in (*gone, *(key for key in roles if roles[key] != old.get(key)))}
     result = packed.updated(roles, columns, without=(gone - roles.keys()) | notes)

@@ -1,4 +1,4 @@
-"""Values that are no plain tensors: `Index`, `EdgeIndex` and sparse matrices. These take a step a graph."""
+"""Split sparse matrices, and other collated values that are no plain tensors. This loops over the graphs."""
 
 from __future__ import annotations
 
@@ -7,23 +7,12 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch_geometric import EdgeIndex, Index
 
 from tdgraph.internals import pyg
-from tdgraph.packed.model import Key, field_name
-
-
-def wrapper_notes(value: Any) -> dict[str, Any]:
-    """The arguments that make an `EdgeIndex` or an `Index` of a plain tensor."""
-    if isinstance(value, EdgeIndex):
-        order = value.sort_order
-        return {"sparse_size": value.sparse_size(), "sort_order": order, "is_undirected": value.is_undirected}
-    return {"dim_size": value.dim_size, "is_sorted": value.is_sorted}
-
-
-def wrap(tensor: Tensor, notes: dict[str, Any]) -> Tensor:
-    """The inverse of `wrapper_notes`."""
-    return (Index if "dim_size" in notes else EdgeIndex)(tensor.contiguous(), **notes)
+from tdgraph.packed.keys import (
+    Key,
+    field_name,
+)
 
 
 def is_sparse(value: Any) -> bool:
