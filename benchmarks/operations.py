@@ -7,7 +7,7 @@ from tensordict import TensorDict
 from torch_geometric.data import Batch
 
 from benchmarks.timing import Table, assert_same, times
-from tdgraph import GraphBatch, collate
+from tdgraph import DataLoader, GraphBatch, collate
 
 
 def indexing(whole):
@@ -19,6 +19,32 @@ def indexing(whole):
         assert torch.equal(theirs[name].values(), jagged.values()), name
     first, second = itertools.cycle(choices), itertools.cycle(choices)
     return lambda: plain[next(first)], lambda: whole[next(second)]
+
+
+def edits(datasets, dataset, settings):
+    table, whole = Table(f"Edits of 128 graphs of {datasets.label('hiv')} (µs)"), GraphBatch.from_pyg(dataset)
+    choices = itertools.cycle([torch.randperm(len(whole))[:128] for _ in range(300)])
+    ours = whole[next(choices)]
+    theirs, x, mask = ours.to_pyg(), ours.x.clone(), torch.rand(ours.num_nodes) < 0.8
+    assert torch.equal(ours.subgraph(mask).edge_index, theirs.subgraph(mask).edge_index)
+    among, alone = DataLoader(dataset[:128], 128), DataLoader(dataset.copy(range(128)), 128)
+    cases = [
+        ("batch.x = x", "the same in PyG", lambda: setattr(theirs, "x", x), lambda: setattr(ours, "x", x)),
+        ("subgraph", "the gather of the batch", lambda: whole[next(choices)], lambda: ours.subgraph(mask)),
+        ("iter(loader) on a subset", "a data set of only those graphs", lambda: iter(alone), lambda: iter(among)),
+    ]
+    for name, beside, other, own in cases:
+        us = {key: 1e6 * each for key, each in settings.compare({"tdgraph": own, "that": other}).items()}
+        table.add(
+            {
+                "operation": name,
+                "tdgraph": us["tdgraph"],
+                "beside": beside,
+                **us,
+                "ratio": times(us["tdgraph"] / us["that"]),
+            }
+        )
+    return table
 
 
 def run(datasets, settings):
@@ -56,3 +82,4 @@ def run(datasets, settings):
         "beside its `to_data_list`, and `to_pyg` beside its `from_data_list`."
     )
     yield table
+    yield edits(datasets, dataset, settings)

@@ -9,29 +9,33 @@ from torch import Tensor
 
 from tdgraph.batch.tensordict_view import ENTRIES, TensorDictView
 from tdgraph.internals.tensordict import Hooks, entries, unchecked
-from tdgraph.internals.torch import is_transformed, is_within_export, ordinary_tensors, version
+from tdgraph.internals.torch import is_transformed, is_within_export
+from tdgraph.ops.derived import Derived
 from tdgraph.ops.segments import undo_writes
 from tdgraph.packed.indices import shift
-from tdgraph.packed.keys import (
-    Key,
-    field_name,
-)
+from tdgraph.packed.keys import Key, field_name
 from tdgraph.packed.model import Packed
 
 Self = TypeVar("Self", bound="Core")
+
+
+def _sources(packed: Packed, key: Key) -> list[Any]:
+    """What a shifted index is derived from."""
+    role = packed.schema.roles[key]
+    return [packed.columns[key], packed.offsets(role.set), *map(packed.offsets, role.points_to)]
 
 
 class Core(Hooks):
     _packed: Packed | None  # None until the view that tensordict made is read back
     _single: bool  # one graph, with batch_size []
     _view: TensorDictView | None
-    _shifted: dict[Key, tuple[Tensor, int]]  # each index as it was handed out, and its column's version then
+    _shifted: Derived  # each index as it was handed out
     _selector: Any
 
     @classmethod
     def _of(cls: type[Self], packed: Packed | None, single: bool = False) -> Self:
         batch = object.__new__(cls)
-        batch.__dict__.update(_packed=packed, _single=single, _view=None, _shifted={}, _selector=None)
+        batch.__dict__.update(_packed=packed, _single=single, _view=None, _shifted=Derived(), _selector=None)
         return batch
 
     def _like(self: Self, packed: Packed) -> Self:
@@ -49,13 +53,11 @@ class Core(Hooks):
         return packed
 
     def _refuse_writes(self, packed: Packed) -> None:
-        for key, (tensor, _) in self._shifted.items():
-            if version(tensor):
-                del self._shifted[key]
-                raise RuntimeError(
-                    f"{field_name(key)} was changed in place. It is a shifted copy, so the change has not reached "
-                    f"the batch. Assign instead: batch.{key[1]} = new_value."
-                )
+        if self._shifted and (key := self._shifted.pop_written()):
+            raise RuntimeError(
+                f"{field_name(key)} was changed in place. It is a shifted copy, so the change has not reached "
+                f"the batch. Assign instead: batch.{key[1]} = new_value."
+            )
         for segments in packed.segments.values():
             if name := undo_writes(segments):
                 raise RuntimeError(
@@ -74,17 +76,11 @@ class Core(Hooks):
             raise
 
     def _store(self, packed: Packed) -> None:
-        before, roles = self._packed, packed.schema.roles
-        shifted = {
-            key: kept
-            for key, kept in self._shifted.items()
-            if before is not None
-            and packed.columns.get(key) is before.columns[key]
-            and all(
-                packed.segments[each] is before.segments.get(each) for each in (roles[key].set, *roles[key].points_to)
-            )
-        }
-        self.__dict__.update(_packed=packed, _shifted=shifted, _selector=None)
+        shifted: Any = self._shifted
+        for key in list(shifted):
+            if key not in packed.columns or not shifted.is_from(key, _sources(packed, key)):
+                del shifted[key]
+        self.__dict__.update(_packed=packed, _selector=None)
         if self._view is not None:
             self._view.refresh(packed)
 
@@ -101,11 +97,7 @@ class Core(Hooks):
             return shift(column, role, packed.segments)
         if role.set in packed.schema.unseen:
             self._store(packed.with_unseen(packed.schema.unseen - {role.set}))
-        kept = self._shifted.get(key)
-        if kept is None or kept[1] != version(column):
-            with ordinary_tensors():
-                kept = self._shifted[key] = shift(column, role, packed.segments), version(column)
-        return kept[0]
+        return self._shifted.fetch(key, _sources(packed, key), lambda: shift(column, role, packed.segments))
 
     def _entries(self, *names: str) -> Any:
         packed = self._current()

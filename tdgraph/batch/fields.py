@@ -10,24 +10,10 @@ from torch import Tensor
 
 from tdgraph.batch.core import Core
 from tdgraph.internals import pyg
-from tdgraph.packed.edit import Entry, assign, without_type
+from tdgraph.packed.edit import Entry, assign, replace_values, without_type
 from tdgraph.packed.field import Field, unless_restated
-from tdgraph.packed.keys import (
-    NOTES,
-    Item,
-    Key,
-    SetKey,
-    Store,
-    field_name,
-    own_set,
-    rule_name,
-    set_name,
-)
-from tdgraph.packed.kinds import (
-    FIELD_NOTES,
-    NUMBERS,
-    STACKED,
-)
+from tdgraph.packed.keys import NOTES, Item, Key, SetKey, Store, field_name, own_set, rule_name, set_name
+from tdgraph.packed.kinds import FIELD_NOTES, NUMBERS, STACKED
 from tdgraph.packed.model import Packed, Role
 from tdgraph.packed.select import narrow
 from tdgraph.pyg import rules
@@ -122,7 +108,14 @@ class FieldAccess(Core):
         if name.endswith("_dict") and self._current().schema.heterogeneous and isinstance(value, Mapping):
             self.set_fields({(store, name[:-5]): entry for store, entry in value.items()})
         else:
-            self._assign({(None, name): (value, None)})
+            self._assign_one((None, name), value, None)
+
+    def _assign_one(self, key: Key, value: Any, field: Field | None) -> None:
+        plain = field is None and key not in self._shifted
+        if plain and (packed := replace_values(self._current(), key, value)) is not None:
+            self._replace(packed)
+        else:
+            self._assign({key: (value, field)})
 
     def _is_reserved(self, name: str) -> bool:
         return hasattr(type(self), name)
@@ -198,7 +191,7 @@ class FieldAccess(Core):
             level: "node", "edge", "graph" or a further set; or a `Field`, for an index or another dimension.
                 Without it, the field joins the one set that has as many rows.
         """
-        self._assign({self._key(name): (value, Field(level) if isinstance(level, str) else level)})
+        self._assign_one(self._key(name), value, Field(level) if isinstance(level, str) else level)
 
     def set_fields(self, values: Mapping[Any, Any], fields: Mapping[Any, Field] | None = None) -> None:
         """Assign several fields at once, as a change in the number or order of edges needs.
@@ -213,7 +206,7 @@ class FieldAccess(Core):
 
     def _assign(self, given: Mapping[Key, tuple[Any, Field | None]]) -> None:
         for key, (value, _) in given.items():
-            if key in self._shifted and self._shifted[key][0] is value:
+            if key in self._shifted and self._shifted[key].value is value:
                 del self._shifted[key]  # `batch.edge_index += 1` writes in place, and then assigns
         packed, entries = self._current(), {}
         for key, (value, field) in given.items():

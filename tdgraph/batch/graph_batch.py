@@ -26,14 +26,7 @@ from tdgraph.ops.segments import Segments
 from tdgraph.packed.edit import refuse_unseen_order
 from tdgraph.packed.field import Field, Fields
 from tdgraph.packed.indices import check_indices, flatten
-from tdgraph.packed.keys import (
-    GRAPH,
-    Key,
-    SetKey,
-    field_name,
-    set_name,
-    steps,
-)
+from tdgraph.packed.keys import GRAPH, Key, SetKey, field_name, set_name, steps
 from tdgraph.packed.memory import compact
 from tdgraph.packed.model import Packed
 from tdgraph.packed.pad import Padding, Size, pad
@@ -136,7 +129,8 @@ class GraphBatch(TensorLike, TensorClass, metaclass=KeepsOverrides, entries=ENTR
     ) -> GraphBatch:
         """`save` with `overwrite=existsok`, then `load`. TensorClass's other two arguments have no effect."""
         self.save(prefix, overwrite=existsok)
-        return self.load(prefix, self._current().schema.data_class)
+        schema = self._current().schema
+        return self._like(self.load(prefix, schema.data_class)._current().with_unseen(schema.unseen))
 
     def is_memmap(self) -> bool:
         """Whether this is a whole data set as it was loaded, with the values of its files."""

@@ -15,18 +15,8 @@ from torch import Tensor
 
 from tdgraph.internals.torch import assert_on_device, ordinary_tensors
 from tdgraph.ops.segments import Segments, host_lengths
-from tdgraph.packed.keys import (
-    GRAPH,
-    Key,
-    SetKey,
-    field_name,
-    set_name,
-    steps,
-)
-from tdgraph.packed.kinds import (
-    FIELD_NOTES,
-    objects,
-)
+from tdgraph.packed.keys import GRAPH, Key, SetKey, field_name, set_name, steps
+from tdgraph.packed.kinds import FIELD_NOTES, objects
 from tdgraph.packed.model import Role
 
 Path = tuple[str, ...]

@@ -16,24 +16,13 @@ from tdgraph.batch.jagged import NOTES_ENTRY, Path, from_leaf, jagged, path_of, 
 from tdgraph.internals.tensordict import entries, unchecked
 from tdgraph.ops.segments import CPU, Segments, host_offsets, offsets_of, upload
 from tdgraph.packed import memory
-from tdgraph.packed.edit import tidy
 from tdgraph.packed.indices import check_indices
 from tdgraph.packed.join import cat
-from tdgraph.packed.keys import (
-    GRAPH,
-    NOTES,
-    Key,
-    SetKey,
-    field_name,
-    steps,
-)
-from tdgraph.packed.kinds import (
-    OBJECTS,
-    ROWS,
-    SPARSE,
-)
+from tdgraph.packed.keys import GRAPH, NOTES, Key, SetKey, field_name, steps
+from tdgraph.packed.kinds import OBJECTS, ROWS, SPARSE
 from tdgraph.packed.model import Packed, Role, Schema
 from tdgraph.packed.roles import named_set
+from tdgraph.packed.unchecked import tidy
 
 LEVELS = ("nodes", "edges", "graphs", "sets")
 SIZES, LAYOUT = "_sizes", "_layout"  # int64 [B, sets]; a `Layout`

@@ -22,9 +22,7 @@ from tdgraph.packed import memory
 from tdgraph.packed.field import declarations
 from tdgraph.packed.indices import check_indices
 from tdgraph.packed.join import cat
-from tdgraph.packed.keys import (
-    field_name,
-)
+from tdgraph.packed.keys import field_name
 from tdgraph.packed.model import Packed
 from tdgraph.packed.roles import same
 from tdgraph.packed.select import Selector, narrow, positions, select, wrapped

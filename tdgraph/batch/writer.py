@@ -24,9 +24,7 @@ from tdgraph.disk.write import Transaction
 from tdgraph.internals import pyg
 from tdgraph.packed.field import Fields, IfPresent, check_declarations, declarations, declared
 from tdgraph.packed.indices import check_indices
-from tdgraph.packed.keys import (
-    Key,
-)
+from tdgraph.packed.keys import Key
 from tdgraph.packed.model import Packed
 from tdgraph.packed.select import narrow
 from tdgraph.pyg import read

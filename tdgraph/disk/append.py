@@ -23,16 +23,8 @@ from tdgraph.disk.manifest import Manifest
 from tdgraph.disk.values import to_lines
 from tdgraph.ops.segments import Segments, offsets_of
 from tdgraph.packed.join import has_exact_numbers, reconcile
-from tdgraph.packed.keys import (
-    GRAPH,
-    NOTES,
-    Key,
-    SetKey,
-    field_name,
-)
-from tdgraph.packed.kinds import (
-    objects,
-)
+from tdgraph.packed.keys import GRAPH, NOTES, Key, SetKey, field_name
+from tdgraph.packed.kinds import objects
 from tdgraph.packed.model import Packed
 from tdgraph.packed.tensors import is_exact
 

@@ -17,15 +17,8 @@ from torch_geometric.data import Data, HeteroData
 from tdgraph.disk import files
 from tdgraph.disk.files import Array
 from tdgraph.disk.values import DTYPES, decode, encode
-from tdgraph.packed.keys import (
-    GRAPH,
-    Key,
-    SetKey,
-    field_name,
-)
-from tdgraph.packed.kinds import (
-    kind_named,
-)
+from tdgraph.packed.keys import GRAPH, Key, SetKey, field_name
+from tdgraph.packed.kinds import kind_named
 from tdgraph.packed.model import Role, Schema
 
 FORMAT = 1

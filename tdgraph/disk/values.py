@@ -13,12 +13,8 @@ import torch
 from torch import Tensor
 
 from tdgraph import kernels
-from tdgraph.packed.keys import (
-    Item,
-)
-from tdgraph.packed.kinds import (
-    objects,
-)
+from tdgraph.packed.keys import Item
+from tdgraph.packed.kinds import objects
 
 DTYPES = {str(dtype): dtype for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)}
 _LAYOUTS = {str(layout): layout for layout in (torch.sparse_coo, torch.sparse_csr, torch.sparse_csc)}

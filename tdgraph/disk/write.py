@@ -19,9 +19,7 @@ from tdgraph.disk.append import Written, append, sizes_of, witnesses
 from tdgraph.disk.manifest import Manifest
 from tdgraph.disk.read import map_all
 from tdgraph.disk.values import encode
-from tdgraph.packed.keys import (
-    field_name,
-)
+from tdgraph.packed.keys import field_name
 from tdgraph.packed.model import Packed
 
 LOCK = "tdgraph.lock"

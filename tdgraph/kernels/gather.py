@@ -36,6 +36,13 @@ class Column(NamedTuple):
     shifted: bool = True  # else its values are only checked, which the CPU alone does
 
 
+class Buffers(NamedTuple):
+    """Contiguous tensors for a result: each column, and for each set its rows' segments or None."""
+
+    columns: list[Tensor]
+    owners: list[Tensor | None]
+
+
 def _one_stride(shape: Sequence[int], strides: Sequence[int]) -> int | None:
     """The stride of these dimensions taken as one, if there is one."""
     spans = [(size, stride) for size, stride in zip(shape, strides) if size > 1]
@@ -117,11 +124,11 @@ class Plan:
         return self._host.locate(self._offsets, self._firsts, index)
 
     def copy(
-        self, where: np.ndarray, ptrs: np.ndarray, dtypes: Sequence[torch.dtype]
+        self, where: np.ndarray, ptrs: np.ndarray, dtypes: Sequence[torch.dtype], out: Buffers | None = None
     ) -> tuple[list[Tensor], list[Any], Iterable[Tensor], int]:
         """Segments that `ptrs` has beyond those of `where` are filled with zeros.
 
-        Only an int32 index may change its type, to int64.
+        Only an int32 index may change its type, to int64. `out` must have just the layout of the result.
 
         Returns:
             The columns in `dtypes`. For each set, each row's segment if it is `numbered`, or None. Copies of the
@@ -129,11 +136,14 @@ class Plan:
             segment, in which bit 62 stands for all later columns too.
         """
         totals, new = ptrs[:, -1].tolist(), self._new
-        outs = [
-            new((*before, totals[ragged], *after), dtype)
-            for (before, ragged, after), dtype in zip(self._shapes, dtypes)
-        ]
-        owners = [new((total,), torch.int64) if wanted else None for total, wanted in zip(totals, self._numbered)]
+        if out is None:
+            outs = [
+                new((*before, totals[ragged], *after), dtype)
+                for (before, ragged, after), dtype in zip(self._shapes, dtypes)
+            ]
+            owners = [new((total,), torch.int64) if wanted else None for total, wanted in zip(totals, self._numbered)]
+        else:
+            outs, owners = out
         addresses = [*map(Tensor.data_ptr, outs), *[dtype.itemsize for dtype in dtypes]]
         addresses += [0 if owner is None else owner.data_ptr() for owner in owners]
         tables = self._tensors, self._columns, np.array(addresses, np.int64), where, ptrs

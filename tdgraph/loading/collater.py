@@ -19,10 +19,7 @@ from tdgraph.loading.packed_batch import PackedBatch
 from tdgraph.ops.segments import send
 from tdgraph.packed.field import Fields
 from tdgraph.packed.indices import check_indices, shift_all
-from tdgraph.packed.keys import (
-    Key,
-    Store,
-)
+from tdgraph.packed.keys import Key, Store
 from tdgraph.packed.model import Flat, Packed
 from tdgraph.packed.pad import Padding, pad
 from tdgraph.pyg.read import is_one_graph

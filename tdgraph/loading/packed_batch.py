@@ -12,10 +12,7 @@ from torch import Tensor
 from tdgraph.internals.torch import is_raw, ordinary_tensors, shared_bytes
 from tdgraph.ops.segments import CPU, Segments, host_offsets
 from tdgraph.packed import memory
-from tdgraph.packed.keys import (
-    SetKey,
-    Store,
-)
+from tdgraph.packed.keys import SetKey, Store
 from tdgraph.packed.model import Packed
 
 SHARE = 8  # a field keeps its block alive only if it fills at least this part of it

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import operator
+import weakref
 from collections.abc import Collection, Iterable
 from typing import Any, NamedTuple
 
@@ -22,6 +23,8 @@ from tdgraph.packed.select import positions, wrapped
 from tdgraph.pyg import read
 from tdgraph.pyg.read_storage import Storage
 from tdgraph.pyg.rules import Unsupported
+
+Numbers = range | np.ndarray
 
 
 class NotPacked(Exception):
@@ -48,77 +51,126 @@ class PackedDataset(NamedTuple):
     stamp: Stamp
 
 
+class _Base(NamedTuple):
+    """A data set that holds graphs itself: the number of its first graph, its size, and the graphs that are used."""
+
+    dataset: Any
+    first: int
+    size: int
+    used: list[Numbers]
+
+
+# Loaders over parts of one data set, as in cross-validation, share its reading.
+_storages: weakref.WeakValueDictionary[Any, Storage] = weakref.WeakValueDictionary()
+
+
 class Resolver:
-    """Finds the `PackedDataset` of a data set as it is now. A storage is read again only if it has changed."""
+    """Finds the `PackedDataset` of a data set as it is now. Unless its storage has changed, the work grows only
+    with the graphs that the data set uses."""
 
     def __init__(self, fields: Fields | None = None, exclude: Collection[str] = ()) -> None:
         self.fields, self.exclude = fields, exclude
-        self._storages: dict[int, Storage] = {}
+        self._latest: tuple[Stamp, list[Packed]] | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Resolver, (self.fields, self.exclude)
 
     def __call__(self, dataset: Any) -> PackedDataset:
-        parts: dict[int, tuple[int, Packed]] = {}
-        self._stamp = Stamp()
-        numbers = self._visit(dataset, parts)
-        self._storages = {key: storage for key, storage in self._storages.items() if key in parts}
-        found = [part for _, part in parts.values()]
-        if len({(part.schema.data_class, tuple(part.schema.roles)) for part in found if len(part)}) > 1:
-            raise NotPacked("the joined data sets differ in their class of graphs or in their fields")
-        try:
-            found = list(reconcile(found))
-        except ValueError as error:
-            raise NotPacked(f"the joined data sets do not fit together: {error}") from error
-        chosen = None if isinstance(numbers, range) and not numbers.start else positions(numbers)
-        self._stamp.values.append(numbers if chosen is None else chosen.tobytes())
-        return PackedDataset(found, chosen, self._stamp)
+        bases: dict[int, _Base] = {}
+        numbers, stamp = _visit(dataset, None, bases), Stamp()
+        found = [self._look_at(base, stamp) for base in bases.values()]
+        if self._latest is None or self._latest[0] != stamp:
+            self._latest = stamp, self._parts(found)
+        is_whole = isinstance(numbers, range) and numbers == range(sum(base.size for base in bases.values()))
+        chosen = None if is_whole else positions(numbers)
+        order = numbers if chosen is None else chosen.tobytes()
+        return PackedDataset(self._latest[1], chosen, Stamp(stamp.things, [*stamp.values, order]))
 
-    def _visit(self, dataset: Any, parts: dict[int, tuple[int, Packed]]) -> range | np.ndarray:
-        """The number of each of its graphs. `parts` gains what they lie in, each with its first number."""
-        for wrapper in (Subset, ConcatDataset):
-            if isinstance(dataset, wrapper) and (name := read.overrides(dataset, wrapper, *_ACCESS)):
-                raise NotPacked(f"{type(dataset).__name__} has a {name}() of its own")
-        if isinstance(dataset, ConcatDataset):
-            return np.concatenate([positions(self._visit(each, parts)) for each in dataset.datasets])
-        if isinstance(dataset, Subset):
-            return _take(self._visit(dataset.dataset, parts), dataset.indices)
-        if not isinstance(dataset, GraphBatch) and (reason := read.why_not_packed(dataset)):
-            raise NotPacked(reason)
-        key = id(dataset if isinstance(dataset, GraphBatch) else pyg.storage(dataset))
-        if key not in parts:
-            parts[key] = sum(len(part) for _, part in parts.values()), self._read(key, dataset)
-        first, part = parts[key]
-        whole = range(first, first + len(part))
-        return whole if isinstance(dataset, GraphBatch) else _take(whole, dataset.indices())
-
-    def _read(self, key: int, dataset: Any) -> Packed:
+    def _look_at(self, base: _Base, stamp: Stamp) -> Packed | Storage:
+        dataset = base.dataset
         if isinstance(dataset, GraphBatch):
-            packed = dataset._graphs("loading")
-            self._stamp.things += [*packed.columns.values(), *packed.segments.values()]
-            self._stamp.values += [*packed.columns, *map(version, packed.tensors().values())]
-            packed = read.redeclare(packed, self.fields).with_unseen(())
-            return packed.updated(without=[each for each in packed.schema.roles if each[1] in self.exclude])
-        if key not in self._storages or not self._storages[key].is_current(dataset):
+            packed = dataset._current()
+            stamp.things += [*packed.columns.values(), *map(packed.offsets, packed.segments)]
+            stamp.values += [*packed.schema.roles.items(), *map(version, packed.tensors().values())]
+            return packed
+        key = id(pyg.storage(dataset)), repr(self.fields), *self.exclude
+        storage = _storages.get(key)
+        if storage is None or not all(storage.is_current(dataset, used) for used in base.used):
             try:
                 storage = Storage(dataset, self.fields, self.exclude)
             except Unsupported as error:
                 raise NotPacked(str(error)) from error
             if storage.packed.device.type != "cpu":  # there, a check in each batch would wait for the device
                 check_indices(storage.packed)
-            self._storages[key] = storage
-        self._stamp.things.append(self._storages[key])
-        return self._storages[key].packed
+            _storages[key] = storage
+        stamp.things.append(storage)
+        return storage
+
+    def _parts(self, found: list[Packed | Storage]) -> list[Packed]:
+        parts = [each.packed if isinstance(each, Storage) else self._as_declared(each) for each in found]
+        if len({(part.schema.data_class, tuple(part.schema.roles)) for part in parts if len(part)}) > 1:
+            raise NotPacked("the joined data sets differ in their class of graphs or in their fields")
+        try:
+            return list(reconcile(parts))
+        except ValueError as error:
+            raise NotPacked(f"the joined data sets do not fit together: {error}") from error
+
+    def _as_declared(self, packed: Packed) -> Packed:
+        packed = read.redeclare(packed, self.fields).with_unseen(())
+        return packed.updated(without=[each for each in packed.schema.roles if each[1] in self.exclude])
 
 
 _ACCESS = ("__getitem__", "__getitems__")
 
 
-def _take(numbers: range | np.ndarray, indices: Any) -> range | np.ndarray:
-    if isinstance(indices, range) and indices == range(len(numbers)):
+def _visit(dataset: Any, items: Numbers | None, bases: dict[int, _Base]) -> Numbers:
+    """The numbers of the graphs that are its `items`, or all its items. `bases` gains what they lie in."""
+    for wrapper in (Subset, ConcatDataset):
+        if isinstance(dataset, wrapper) and (name := read.overrides(dataset, wrapper, *_ACCESS)):
+            raise NotPacked(f"{type(dataset).__name__} has a {name}() of its own")
+    if isinstance(dataset, ConcatDataset):
+        return _visit_joined(dataset, items, bases)
+    if isinstance(dataset, Subset):
+        return _visit(dataset.dataset, _take(dataset.indices, items), bases)
+    if isinstance(dataset, GraphBatch):
+        key, size = id(dataset), len(dataset._graphs("loading"))
+        used = _take(range(size), items)
+    elif reason := read.why_not_packed(dataset):
+        raise NotPacked(reason)
+    else:
+        key, size, used = id(pyg.storage(dataset)), dataset.len(), _take(dataset.indices(), items)
+    base = bases.setdefault(key, _Base(dataset, sum(each.size for each in bases.values()), size, []))
+    base.used.append(used := _within(used, size))
+    return range(base.first, base.first + len(used)) if isinstance(used, range) else used + base.first
+
+
+def _visit_joined(dataset: ConcatDataset[Any], items: Numbers | None, bases: dict[int, _Base]) -> np.ndarray:
+    if items is None:
+        return np.concatenate([positions(_visit(each, None, bases)) for each in dataset.datasets])
+    starts, numbers = np.array([0, *dataset.cumulative_sizes]), positions(_within(items, len(dataset))).copy()
+    order = numbers.argsort(kind="stable")
+    cuts = np.searchsorted(numbers[order], starts)
+    for each, start, own in zip(dataset.datasets, starts, np.split(order, cuts[1:-1])):
+        numbers[own] = positions(_visit(each, numbers[own] - start, bases))
+    return numbers
+
+
+def _within(numbers: Numbers, size: int) -> Numbers:
+    """With no negative values. It stays a range only if that starts at 0 and has no gaps."""
+    if isinstance(numbers, range) and numbers == range(min(len(numbers), size)):
         return numbers
-    chosen = wrapped(positions(indices), len(numbers))
-    return chosen + numbers.start if isinstance(numbers, range) else numbers[chosen]
+    return wrapped(positions(numbers), size)
+
+
+def _take(indices: Any, items: Numbers | None) -> Numbers:
+    """`indices[items]`, without reading the rest of them."""
+    if items is None:
+        return indices if isinstance(indices, range) else positions(indices)
+    items = _within(items, len(indices))
+    if isinstance(indices, range):
+        return indices[: len(items)] if isinstance(items, range) else indices.start + indices.step * items
+    items = positions(items)
+    return positions(indices[items] if hasattr(indices, "shape") else list(map(indices.__getitem__, items.tolist())))
 
 
 def stamp_of(dataset: Any, resolver: Resolver | None) -> Stamp:

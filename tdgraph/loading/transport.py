@@ -11,9 +11,7 @@ from torch.utils.data import get_worker_info
 
 from tdgraph.loading.collater import leaves, map_leaves
 from tdgraph.loading.packed_batch import PackedBatch
-from tdgraph.packed.keys import (
-    field_name,
-)
+from tdgraph.packed.keys import field_name
 
 
 class _Pickled:

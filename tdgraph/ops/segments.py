@@ -11,6 +11,7 @@ from torch import Tensor
 from tdgraph import kernels
 from tdgraph.internals.torch import assert_on_device, is_raw, ordinary_tensors, version
 from tdgraph.kernels.memory import CPU
+from tdgraph.ops.derived import Derived, mark_written
 
 
 def offsets_of(lengths: np.ndarray) -> np.ndarray:
@@ -50,13 +51,15 @@ class Segments:
         total: N.
     """
 
-    __slots__ = ("_host", "_index", "ptr", "total")
+    __slots__ = ("_derived", "_given", "_host", "_version", "ptr", "total")
 
     def __init__(
         self, host: np.ndarray, device: torch.device = CPU, index: Tensor | None = None, ptr: Tensor | None = None
     ) -> None:
         self._host = host  # the truth, which is never written; `ptr` is a copy that users may reach
-        self._index = index
+        self._given = index  # as a kernel made it. It joins `_derived` when it is handed out
+        self._derived: Derived | None = None
+        self._version = 0  # of `ptr`
         self.ptr = upload(host.copy(), device) if ptr is None else ptr
         self.total: int = host.item(-1)
 
@@ -91,13 +94,18 @@ class Segments:
         """[N]: the segment of each row."""
         if torch.compiler.is_compiling():
             return torch.repeat_interleave(self.lengths, output_size=self.total)
-        if self._index is None:
-            with ordinary_tensors():
-                if self.ptr.is_cpu:
-                    self._index = torch.from_numpy(kernels.on_host("index").owners(self._host))
-                else:
-                    self._index = torch.repeat_interleave(self.lengths, output_size=self.total)
-        return self._index
+        if self._derived is None:
+            self._derived = Derived()
+        if self._given is not None:
+            given, self._given = self._given, None
+            self._derived.keep("index", (self._host,), given)
+            return given
+        return self._derived.fetch("index", (self._host,), self._owners)
+
+    def _owners(self) -> Tensor:
+        if self.ptr.is_cpu:
+            return torch.from_numpy(kernels.on_host("index").owners(self._host))
+        return torch.repeat_interleave(self.lengths, output_size=self.total)
 
     @property
     def position(self) -> Tensor:
@@ -138,7 +146,9 @@ class Segments:
 def copy_of(segments: Segments) -> Segments:
     """One that shares no tensor with `segments`. On a device, nothing is uploaded."""
     ptr = segments.ptr
-    return Segments(segments._host, ptr.device, None, None if ptr.is_cpu or version(ptr) else ptr.clone())
+    return Segments(
+        segments._host, ptr.device, None, None if ptr.is_cpu or version(ptr) != segments._version else ptr.clone()
+    )
 
 
 def host_offsets(segments: Segments) -> np.ndarray:
@@ -150,13 +160,32 @@ def host_lengths(segments: Segments) -> np.ndarray:
     return segments._host[1:] - segments._host[:-1]
 
 
+def owners_for_good(segments: Segments) -> Tensor:
+    """`segments.index`, for a caller that is done with `segments`, so that nothing need be kept."""
+    return segments.index if segments._given is None else segments._given
+
+
+def index_buffer(segments: Segments) -> Tensor:
+    """The memory of `segments.index`, for a kernel to overwrite."""
+    index = segments._given = owners_for_good(segments)
+    mark_written(index)
+    return index
+
+
+def refill(segments: Segments, other: Segments, numbered: bool) -> None:
+    """Make `segments` equal `other`, which has the same total, in the same memory. If `numbered`, `index` too."""
+    if numbered and (index := index_buffer(segments)) is not owners_for_good(other):
+        index.copy_(other.index)
+    segments.ptr.copy_(other.ptr)
+    segments._host, segments._version = other._host, version(segments.ptr)
+    segments._derived, segments._given = None, segments._given if numbered else None
+
+
 def undo_writes(segments: Segments) -> str:
     """Restore "ptr" or "index" if it was written in place, and return that name; else ""."""
-    if version(segments.ptr):
+    if version(segments.ptr) != segments._version:
         with ordinary_tensors():
-            segments.ptr, segments._index = upload(segments._host.copy(), segments.ptr.device), None
+            segments.ptr = upload(segments._host.copy(), segments.ptr.device)
+        segments._version, segments._derived = 0, None
         return "ptr"
-    if segments._index is not None and version(segments._index):
-        segments._index = None
-        return "index"
-    return ""
+    return (segments._derived and segments._derived.pop_written()) or ""

@@ -14,36 +14,21 @@ from tdgraph.ops.segments import Segments, offsets_of
 from tdgraph.packed.field import Field, level_set, target_sets
 from tdgraph.packed.guesses import lists_rows, undecided, warn_if_fixed_shape, warn_of_level, warn_once
 from tdgraph.packed.indices import as_integers, check_indices, group_rows, outside_graph, renumbered, unshift
-from tdgraph.packed.keys import (
-    GRAPH,
-    NOTES,
-    Key,
-    SetKey,
-    Store,
-    field_name,
-    own_set,
-    set_name,
-)
-from tdgraph.packed.kinds import (
-    NODE_COUNT,
-    OBJECTS,
-    ROWS,
-    objects,
-)
-from tdgraph.packed.model import Packed, Role
+from tdgraph.packed.keys import GRAPH, NOTES, Key, SetKey, Store, field_name, own_set, set_name
+from tdgraph.packed.kinds import OBJECTS, ROWS, objects
+from tdgraph.packed.model import Packed, Role, Schema
 from tdgraph.packed.roles import (
     EDGE_NAMES,
-    MAIN_LEVELS,
     NODE_NAMES,
-    by_usual_level,
     even_lengths,
+    fitting_sets,
     fresh_set,
     is_constant,
     named_set,
-    node_anchor,
     same,
     usual_level,
 )
+from tdgraph.packed.unchecked import tidy
 
 
 class Entry(NamedTuple):
@@ -66,38 +51,61 @@ def assign(packed: Packed, entries: Mapping[Key, Entry]) -> Packed:
     packed = packed.updated(without=[key for key in old if key[:2] in replaced])
     orders: dict[SetKey, Tensor | None] = {}
     for key in _in_order(roles):
-        value, role = given[key].value, roles[key]
-        if not isinstance(value, Tensor):
+        if isinstance(value := given[key].value, Tensor):
+            packed = _assign_tensor(before, packed, key, given[key], roles[key], orders)
+        else:
             packed = packed.updated({key: Role(kind=OBJECTS)}, {key: _objects(key, value, len(packed))})
-            continue
-        if value.device != packed.device:
-            raise ValueError(f"{field_name(key)} is on {value.device}, but the batch is on {packed.device}")
-        if role is not None and role.is_bounded:
-            value = renumbered(as_integers(key, value), role, orders)
-            for target in unseen.intersection(role.points_to) - orders.keys():
-                raise _unseen_order(field_name(key), target)
-        if role is not None and _defines_set(role) and role.set not in orders and _leads(packed, key, role):
-            packed, orders[role.set] = _regroup(packed, key, value, role)
-        elif role is None or not _fits(packed, value, role):
-            role = _role_by_rows(packed, key, value, given[key], role)
-        if role.set not in packed.segments:
-            packed = packed.updated(
-                segments={role.set: _sizes(packed, even_lengths(value.shape[role.dim], len(packed)))}
-            )
-        if role.guessed and not role.points_to:
-            _warn_of_moves(before, packed, key, role, orders)
-        if (order := orders.get(role.set)) is not None:
-            value = value.index_select(role.dim, order)
-        elif role.set in unseen and role.set not in orders:
-            refuse_unseen_order(field_name(key), value.movedim(role.dim, 0), role.set)
-        local = unshift(key, value, role, packed.segments) if role.points_to else value
-        packed = packed.updated({key: role}, {key: local})
-        check_indices(packed, [key])
     # The order of the fields stays as it was.
     kept = {key: packed.schema.roles[key] for key in (*old, *packed.schema.roles) if key in packed.schema.roles}
-    packed = packed.updated(without=kept).updated(kept, packed.columns)
+    packed = Packed(packed.schema.with_roles(kept), packed.segments, packed.columns)
     regrouped = {key for key, order in orders.items() if order is not None}
     return tidy(packed, before).with_unseen(unseen - orders.keys() | regrouped)
+
+
+def replace_values(packed: Packed, key: Key, value: Any) -> Packed | None:
+    """What `assign` gives where a plain tensor replaces one with the same rows, and there is nothing to decide."""
+    schema = packed.schema
+    role = schema.roles.get(key)
+    if (
+        role is not None
+        and role.kind is ROWS
+        and type(value) is Tensor
+        and not (role.points_to or schema.unseen or value.is_nested or (*key, NOTES) in schema.roles)
+        and value.layout is torch.strided
+        and _fits(packed, value, role)
+        and value.device == packed.segments[role.set].ptr.device
+    ):
+        return Packed(schema, packed.segments, {**packed.columns, key: value})
+    return None
+
+
+def _assign_tensor(
+    before: Packed, packed: Packed, key: Key, entry: Entry, role: Role | None, orders: dict[SetKey, Tensor | None]
+) -> Packed:
+    """One step of `assign`. `orders` gains each set that an index regroups, with the order of its rows."""
+    value, unseen = entry.value, before.schema.unseen
+    if value.device != packed.device:
+        raise ValueError(f"{field_name(key)} is on {value.device}, but the batch is on {packed.device}")
+    if role is not None and role.is_bounded:
+        value = renumbered(as_integers(key, value), role, orders)
+        for target in unseen.intersection(role.points_to) - orders.keys():
+            raise _unseen_order(field_name(key), target)
+    if role is not None and _defines_set(role) and role.set not in orders and _leads(packed, key, role):
+        packed, orders[role.set] = _regroup(packed, key, value, role)
+    elif role is None or not _fits(packed, value, role):
+        role = _role_by_rows(packed, key, value, entry, role)
+    if role.set not in packed.segments:
+        packed = packed.updated(segments={role.set: _sizes(packed, even_lengths(value.shape[role.dim], len(packed)))})
+    if role.guessed and not role.points_to:
+        _warn_of_moves(before, packed, key, role, orders)
+    if (order := orders.get(role.set)) is not None:
+        value = value.index_select(role.dim, order)
+    elif role.set in unseen and role.set not in orders:
+        refuse_unseen_order(field_name(key), value.movedim(role.dim, 0), role.set)
+    local = unshift(key, value, role, packed.segments) if role.points_to else value
+    packed = packed.updated({key: role}, {key: local})
+    check_indices(packed, [key])
+    return packed
 
 
 def _warn_of_moves(
@@ -148,23 +156,6 @@ def without_type(packed: Packed, store: Store) -> Packed:
     return Packed(schema, {key: rows for key, rows in rest.segments.items() if key[1] != store}, rest.columns)
 
 
-def tidy(packed: Packed, before: Packed) -> Packed:
-    """After an edit: keep the numbers of nodes where no field implies them, and drop unused sets."""
-    roles, counts = packed.schema.roles, {}
-    for set_key, segments in packed.segments.items():
-        if set_key[0] != "node":
-            continue
-        store = set_key[1]
-        own = {key[1]: role for key, role in roles.items() if key[0] == store and len(key) == 2}
-        anchor = own.get(node_anchor(name for name, role in own.items() if role.kind.is_tensor))
-        known = segments.total or any(role.set == set_key for role in before.schema.roles.values())
-        if known and (anchor is None or anchor.set != set_key):
-            counts[store, "num_nodes"] = Role(kind=NODE_COUNT)
-    used = {key for role in roles.values() for key in (role.set, *role.points_to, *role.alternatives)}
-    kept = {key: each for key, each in packed.segments.items() if key in used or key[0] in MAIN_LEVELS}
-    return Packed(packed.updated(counts).schema, kept, packed.columns)
-
-
 def _objects(key: Key, value: Any, count: int) -> np.ndarray:
     if not isinstance(value, (list, tuple, np.ndarray)) or len(value) != count:
         size = f" of {len(value)}" if isinstance(value, (list, tuple, np.ndarray)) else ""
@@ -185,13 +176,7 @@ def _known_role(packed: Packed, key: Key, entry: Entry, sets: Container[SetKey |
     if not value.dim():
         raise ValueError(f"{field_name(key)} is a scalar. A field has a row for each node, edge or graph.")
     if field:
-        if not -value.dim() <= field.dim < value.dim():
-            raise ValueError(f"{field_name(key)} has the shape {list(value.shape)}, with no dimension {field.dim}")
-        context, dim = (key, schema.stores, schema.heterogeneous), field.dim % value.dim()
-        level, targets = level_set(field.level, *context), target_sets(field.points_to, *context)
-        shift_shape = () if len(targets) < 2 else (len(targets), 1) if dim else (1, len(targets))
-        kind = entry.by_name.kind if level == GRAPH else ROWS
-        role = Role(level, dim, kind, targets, shift_shape, "markers" if targets else "", declared=True)
+        role = _declared_role(schema, key, entry, field)
     elif old is not None and old.kind.is_tensor:
         role = old._replace(kind=old.kind.holding(value.dim()))
         column = packed.columns[key]
@@ -212,6 +197,17 @@ def _known_role(packed: Packed, key: Key, entry: Entry, sets: Container[SetKey |
         wanted = f"[{vectors}, n]" if role.dim else f"[n, {vectors}]"
         raise ValueError(f"{field_name(key)} must have the shape {wanted}, not {list(value.shape)}")
     return role
+
+
+def _declared_role(schema: Schema, key: Key, entry: Entry, field: Field) -> Role:
+    value = entry.value
+    if not -value.dim() <= field.dim < value.dim():
+        raise ValueError(f"{field_name(key)} has the shape {list(value.shape)}, with no dimension {field.dim}")
+    context, dim = (key, schema.stores, schema.heterogeneous), field.dim % value.dim()
+    level, targets = level_set(field.level, *context), target_sets(field.points_to, *context)
+    shift_shape = () if len(targets) < 2 else (len(targets), 1) if dim else (1, len(targets))
+    kind = entry.by_name.kind if level == GRAPH else ROWS
+    return Role(level, dim, kind, targets, shift_shape, "markers" if targets else "", declared=True)
 
 
 def _defines_set(role: Role | None) -> bool:
@@ -250,9 +246,8 @@ def _role_by_rows(packed: Packed, key: Key, value: Tensor, entry: Entry, known: 
         raise ValueError(f"The batch has no set {known.set[0]!r}, and only an index, with points_to=, can start one")
     rows, store = value.shape[role.dim], key[0]
     sets = [each for each in packed.segments if each == GRAPH or (each[1] == store and role.kind.is_ragged)]
-    fits = [each for each in sets if packed.segments[each].total == rows]
     usual = "" if role.dim or role.points_to else usual_level(key, even_lengths(rows, len(packed)), value.shape[1:])
-    fits = by_usual_level(fits, usual)
+    fits = fitting_sets(key, {each: packed.lengths(each) for each in sets}, rows, usual)
     if len(fits) == 1:
         return role._replace(set=fits[0], guessed=fits[0] != GRAPH and is_constant(packed.lengths(fits[0])))
     if not fits and (len(packed) == 1 or usual == "graph"):

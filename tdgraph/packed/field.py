@@ -6,15 +6,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from tdgraph.packed.keys import (
-    GRAPH,
-    Key,
-    SetKey,
-    Store,
-    field_name,
-    own_set,
-    steps,
-)
+from tdgraph.packed.keys import GRAPH, Key, SetKey, Store, field_name, own_set, steps
 from tdgraph.packed.model import Role, Schema
 
 

@@ -10,15 +10,8 @@ from pathlib import Path
 
 import numpy as np
 
-from tdgraph.packed.keys import (
-    Key,
-    SetKey,
-    field_name,
-    set_name,
-)
-from tdgraph.packed.kinds import (
-    OBJECTS,
-)
+from tdgraph.packed.keys import Key, SetKey, field_name, set_name
+from tdgraph.packed.kinds import OBJECTS
 from tdgraph.packed.model import Packed, Role, Schema
 from tdgraph.packed.roles import USUAL_SHAPES, is_constant, usual_level
 

@@ -12,12 +12,7 @@ from torch import Tensor
 
 from tdgraph import kernels
 from tdgraph.ops.segments import Segments, copy_of, host_offsets
-from tdgraph.packed.keys import (
-    Key,
-    SetKey,
-    field_name,
-    set_name,
-)
+from tdgraph.packed.keys import Key, SetKey, field_name, set_name
 from tdgraph.packed.model import Flat, Packed, Role
 
 
@@ -33,7 +28,7 @@ def _starts(values: Tensor, role: Role, segments: Mapping[SetKey, Segments]) -> 
     return along_rows([segments[key].ptr.index_select(0, graph) for key in role.points_to], values, role.dim)
 
 
-def _vectors(values: Tensor, role: Role, segments: Mapping[SetKey, Segments]) -> list[tuple[Any, ...]] | None:
+def kernel_vectors(values: Tensor, role: Role, segments: Mapping[SetKey, Segments]) -> list[tuple[Any, ...]] | None:
     """Each vector of an ordinary index on the CPU, with the offsets of its rows and of its target, for the kernels."""
     ordinary = values.dtype is torch.int64 and role.bounds != "markers" and values.dim() == role.dim + 1 <= 2
     if not (ordinary and kernels.eager_kernel("index", values)) or values.shape[-1] != segments[role.set].total:
@@ -44,7 +39,7 @@ def _vectors(values: Tensor, role: Role, segments: Mapping[SetKey, Segments]) ->
 
 
 def _shift_on_kernel(values: Tensor, role: Role, segments: Mapping[SetKey, Segments], sign: int) -> Tensor | None:
-    if (vectors := _vectors(values, role, segments)) is None:
+    if (vectors := kernel_vectors(values, role, segments)) is None:
         return None
     result = torch.empty(values.shape, dtype=torch.int64, device=values.device)
     for (vector, rows, starts), out in zip(vectors, result.numpy() if role.dim else [result.numpy()]):
@@ -120,7 +115,7 @@ def check_indices(
         role, values = packed.schema.roles[key], packed.columns[key]
         if not role.bounds or key in warned or values.is_meta:
             continue
-        vectors = _vectors(values, role, packed.segments)
+        vectors = kernel_vectors(values, role, packed.segments)
         if vectors is not None and all(kernels.on_host("index").vector_fits(*vector) for vector in vectors):
             continue
         if role.bounds != "warning":

@@ -7,24 +7,12 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from torch import Tensor
 
 from tdgraph.ops.segments import Segments, offsets_of
 from tdgraph.packed.indices import check_indices
-from tdgraph.packed.keys import (
-    GRAPH,
-    NOTES,
-    Key,
-    SetKey,
-    field_name,
-    own_set,
-)
-from tdgraph.packed.kinds import (
-    FIELD_NOTES,
-    NUMBERS,
-    ROWS,
-    SPARSE,
-    objects,
-)
+from tdgraph.packed.keys import GRAPH, NOTES, Key, SetKey, field_name, own_set
+from tdgraph.packed.kinds import FIELD_NOTES, NUMBERS, ROWS, SPARSE, objects
 from tdgraph.packed.model import Packed, Role, Schema
 from tdgraph.packed.roles import MAIN_LEVELS, Draft, decide
 
@@ -115,14 +103,19 @@ def _draft(key: Key, parts: Sequence[Packed], numbers: list[int]) -> Draft | Non
                 f"{field_name(key)} has different roles in graph {numbers[lead]} ({_describe(role)}) and in "
                 f"graph {numbers[at]} ({_describe(other)}). Declare it alike in both, with fields=."
             )
-    if not role.kind.is_tensor:
-        return Draft(key, columns, role)
+    return _tensor_draft(key, parts, columns, role) if role.kind.is_tensor else Draft(key, columns, role)
+
+
+def _tensor_draft(key: Key, parts: Sequence[Packed], columns: list[Tensor], role: Role) -> Draft:
+    """`role` is that of the surest part."""
+    roles = [part.schema.roles.get(key) for part in parts]
+    having = [own for own in roles if own is not None]
     lengths = np.concatenate([_part_lengths(part, own and own.set) for part, own in zip(parts, roles)])
-    if len(having) < len(parts) or any(other.kind != role.kind for _, other in having):
+    if len(having) < len(parts) or any(other.kind != role.kind for other in having):
         role = role._replace(kind=ROWS)
     targets: list[SetKey | np.ndarray] = list(role.points_to)
     for which, target in enumerate(role.points_to):
-        agreed = all(other.points_to == role.points_to for _, other in having) and target[0] in MAIN_LEVELS
+        agreed = all(other.points_to == role.points_to for other in having) and target[0] in MAIN_LEVELS
         if not (agreed or role.declared):
             counted = [own.points_to[which] if own and which < len(own.points_to) else None for own in roles]
             targets[which] = np.concatenate([_part_lengths(part, own) for part, own in zip(parts, counted)])

@@ -15,7 +15,7 @@ Indices are graph-local, so no reordering or joining of graphs can leave one sta
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, NewType
 
@@ -79,6 +79,9 @@ class Schema:
     unseen: frozenset[SetKey] = dataclasses.field(default=frozenset(), compare=False)
     warned: set[Key] = dataclasses.field(default_factory=set, compare=False)
 
+    def with_roles(self, roles: dict[Key, Role]) -> Schema:
+        return Schema(self.data_class, self.stores, roles, self.heterogeneous, self.unseen, self.warned)
+
     def __getstate__(self) -> dict[str, Any]:
         """A pickle has each role as a tuple in the order above, with its kind by name."""
         roles = {key: role._replace(kind=role.kind.name) for key, role in self.roles.items()}  # type: ignore[arg-type]
@@ -126,8 +129,8 @@ class Packed:
 
     def updated(
         self,
-        roles: dict[Key, Role] | None = None,
-        columns: dict[Key, Any] | None = None,
+        roles: Mapping[Key, Role] | None = None,
+        columns: Mapping[Key, Any] | None = None,
         segments: dict[SetKey, Segments] | None = None,
         without: Iterable[Key] = (),
     ) -> Packed:
@@ -136,7 +139,7 @@ class Packed:
         columns = {**self.columns, **(columns or {})}
         if roles or gone:
             kept = {key: role for key, role in {**schema.roles, **(roles or {})}.items() if key not in gone}
-            schema = dataclasses.replace(schema, roles=kept)
+            schema = schema.with_roles(kept)
             columns = {key: column for key, column in columns.items() if key not in gone}
         return Packed(schema, {**self.segments, **(segments or {})}, columns)
 

@@ -12,16 +12,8 @@ from torch import Tensor
 
 from tdgraph.ops.segments import Segments, host_offsets, offsets_of, upload
 from tdgraph.packed.guesses import undecided
-from tdgraph.packed.keys import (
-    GRAPH,
-    Key,
-    SetKey,
-    field_name,
-    set_name,
-)
-from tdgraph.packed.kinds import (
-    FIELD_NOTES,
-)
+from tdgraph.packed.keys import GRAPH, Key, SetKey, field_name, set_name
+from tdgraph.packed.kinds import FIELD_NOTES
 from tdgraph.packed.model import Packed, Role, Schema
 from tdgraph.packed.roles import same
 

@@ -8,16 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from tdgraph.packed.keys import (
-    EDGE,
-    GRAPH,
-    Key,
-    SetKey,
-    field_name,
-    own_set,
-    set_name,
-    steps,
-)
+from tdgraph.packed.keys import EDGE, GRAPH, Key, SetKey, field_name, own_set, set_name, steps
 from tdgraph.packed.model import Packed, Role, Schema
 
 # The names from which PyG reads the number of nodes, in its order of preference after these: any with "node".
@@ -28,6 +19,7 @@ MAIN_LEVELS = ("node", "edge", "graph")
 # Names that only settle a tie: those of the nodes, those of the edges, and those of a graph, with their shapes.
 USUAL_LEVELS = {
     **dict.fromkeys(("force", "forces", "velocity", "velocities", "positions", "atomic_numbers", "charges"), "node"),
+    **dict.fromkeys(("train_mask", "val_mask", "test_mask"), "node"),
     **dict.fromkeys(("dist", "distance", "distances", "shifts", "unit_shifts", "cell_offsets"), "edge"),
 }
 USUAL_SHAPES = {
@@ -76,10 +68,21 @@ def even_lengths(rows: int, count: int) -> np.ndarray | None:
     return np.full(count, rows // count, np.int64) if count and not rows % count else None
 
 
-def by_usual_level(fits: list[SetKey], level: str) -> list[SetKey]:
-    """Those of the sets `fits` that a well-known name leaves. A graph's own matrix belongs to none."""
-    chosen = [set_key for set_key in fits if set_key[0] == level]
-    return chosen if chosen or level == "graph" else fits
+def fitting_sets(key: Key, sizes: Lengths, rows: int | np.ndarray, usual: str) -> list[SetKey]:
+    """The sets among `sizes` that a field may belong to. Every way in makes its guess here.
+
+    Args:
+        rows: its rows in each graph; or their total, if no more is known.
+        usual: its `usual_level`, which settles a tie. A graph's own matrix belongs to no set.
+    """
+    fits = [
+        set_key
+        for set_key, lengths in sizes.items()
+        if set_key[1] in (key[0], None)
+        and (same(lengths, rows) if isinstance(rows, np.ndarray) else lengths.sum() == rows)
+    ]
+    chosen = [set_key for set_key in fits if set_key[0] == usual]
+    return chosen if chosen or usual == "graph" else fits
 
 
 def named_set(key: Key, heterogeneous: bool, existing: Container[SetKey | None] = ()) -> SetKey | None:
@@ -152,15 +155,12 @@ def check_named(packed: Packed, key: Key, among: Container[SetKey]) -> None:
 
 def _guess(draft: Draft, lengths: np.ndarray, sizes: Lengths, shared: list[SetKey]) -> Role:
     """One row a graph, else a set with the same sizes, else a set of its own."""
-    store = draft.key[0]
-    fits = [
-        set_key
-        for set_key in shared
-        if (draft.role.dim == 0 if set_key == GRAPH else set_key[1] in (store, None)) and same(sizes[set_key], lengths)
-    ]
+    usual = ""
     if not draft.role.dim and not draft.targets:
         columns = draft.values if isinstance(draft.values, list) else [draft.values]
-        fits = by_usual_level(fits, usual_level(draft.key, lengths, max(columns, key=len).shape[1:]))
+        usual = usual_level(draft.key, lengths, max(columns, key=len).shape[1:])
+    among = {set_key: sizes[set_key] for set_key in shared if set_key != GRAPH or not draft.role.dim}
+    fits = fitting_sets(draft.key, among, lengths, usual)
     if not fits:
         fits = [_new_set(draft.key, "", lengths, sizes)]
         if draft.targets:

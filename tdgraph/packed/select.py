@@ -13,14 +13,10 @@ from torch import Tensor
 from tdgraph import kernels
 from tdgraph.internals.torch import is_raw, is_transformed
 from tdgraph.kernels import gather
-from tdgraph.ops.segments import Segments, host_offsets, offsets_of, upload
+from tdgraph.ops.derived import mark_written
+from tdgraph.ops.segments import Segments, host_offsets, index_buffer, offsets_of, refill, upload
 from tdgraph.packed.indices import check_indices, shift, shift_all, shifted_dtype
-from tdgraph.packed.keys import (
-    GRAPH,
-    Key,
-    SetKey,
-    field_name,
-)
+from tdgraph.packed.keys import GRAPH, Key, SetKey, field_name, set_name
 from tdgraph.packed.model import Packed
 from tdgraph.packed.pad import Padding, pad
 
@@ -92,7 +88,7 @@ class Selector:
         return f"each batch is copied straight from the packed graphs, with torch's index_select for {names}."
 
     def _prepare(self) -> None:
-        first, roles = self.parts[0], self.parts[0].schema.roles
+        first = self.parts[0]
         self._sets = list(first.segments)
         self._device = first.device
         self._firsts = offsets_of(np.array([len(part) for part in self.parts]))
@@ -106,18 +102,10 @@ class Selector:
         kernel = kernels.kernel_for("gather", first.segments[GRAPH].ptr)
         if kernel is None or is_transformed():
             return
-        columns = []
-        for key in self._by_torch:
-            role, tensors = roles[key], [part.columns[key] for part in self.parts]
-            checked = kernel.CHECKS_INDICES and role.is_bounded and tensors[0].dtype in (torch.int64, torch.int32)
-            targets = tuple(map(self._sets.index, role.points_to)) if self.flat or checked else ()
-            markers = role.bounds == "markers"
-            column = gather.Column(tensors, role.dim, self._sets.index(role.set), targets, markers, self.flat)
-            if gather.can_copy(column, self._device):
-                self._copied.append(key)
-                columns.append(column)
-                for raw, tensor in zip(self._raw, tensors):
-                    raw.append(tensor)
+        described = {key: self._column(key, kernel.CHECKS_INDICES) for key in self._by_torch}
+        self._copied = [key for key, column in described.items() if gather.can_copy(column, self._device)]
+        columns = [described[key] for key in self._copied]
+        self._raw = [[part.columns[key] for key in self._copied] for part in self.parts]
         self._by_torch = [key for key in self._by_torch if key not in self._copied]
         offsets = [[part.offsets(key) for key in self._sets] for part in self.parts]
         self._plan = gather.Plan(
@@ -129,6 +117,14 @@ class Selector:
         self._narrow = [
             at for at, c in enumerate(columns) if c.targets and c.shifted and self._dtypes[at] is not torch.int64
         ]
+
+    def _column(self, key: Key, can_check: bool) -> gather.Column:
+        role, tensors = self.parts[0].schema.roles[key], [part.columns[key] for part in self.parts]
+        checked = can_check and role.is_bounded and tensors[0].dtype in (torch.int64, torch.int32)
+        targets = tuple(map(self._sets.index, role.points_to)) if self.flat or checked else ()
+        return gather.Column(
+            tensors, role.dim, self._sets.index(role.set), targets, role.bounds == "markers", self.flat
+        )
 
     def _look(self) -> list[Any]:
         return [
@@ -142,21 +138,49 @@ class Selector:
         """Whether the tensors are as they were. A call itself looks only for storage that has moved."""
         return self._look() == self._state
 
-    def __call__(self, index: np.ndarray, numbers: Any = None, padding: Padding | None = None) -> Packed:
-        """The graphs `index`, and perhaps padding. Messages call them by `numbers`."""
+    def __call__(
+        self, index: np.ndarray, numbers: Any = None, padding: Padding | None = None, out: Packed | None = None
+    ) -> Packed:
+        """The graphs `index`, and perhaps padding. Messages call them by `numbers`.
+
+        Args:
+            out: an earlier result with the same totals, as padding gives. It is overwritten in its own memory and
+                returned, and whatever was derived from it goes stale. After an error its values are undefined.
+        """
         owners = np.searchsorted(self._firsts, index, side="right") - 1 if len(self.parts) > 1 else None
         used = [0] if owners is None else np.unique(owners).tolist()
         for part in used:
             if list(map(Tensor.data_ptr, self._raw[part])) != self._addresses[part]:  # as by share_memory_()
                 self._prepare()
-        if self._plan is None or self._by_torch:
-            if owners is not None:
-                raise RuntimeError("A tensor of the data set changed its type or layout in the middle of an epoch")
-            if padding is not None:
-                local = Selector(self.parts)(index, numbers)
-                if self._device.type == "cpu":
-                    check_indices(local, None, self.warned, numbers)
-                return shift_all(pad(local, padding)) if self.flat else pad(local, padding)
+        schema, first = self.parts[0].schema, self.parts[0]
+        if self._plan is not None and not self._by_torch:
+            _, segments, columns, suspect = self._copy(index, padding, out)
+        elif owners is not None:
+            raise RuntimeError("A tensor of the data set changed its type or layout in the middle of an epoch")
+        elif padding is not None:
+            local = Selector(self.parts)(index, numbers)
+            if self._device.type == "cpu":
+                check_indices(local, None, self.warned, numbers)
+            padded = shift_all(pad(local, padding)) if self.flat else pad(local, padding)
+            return padded if out is None else _overwrite(out, padded, self.flat)
+        else:
+            segments, columns, suspect = self._copy_with_torch(index, numbers)
+        for key in self._objects:
+            select = schema.roles[key].kind.select
+            columns[key] = (
+                select(first.columns[key], 0, index) if owners is None else self._mix(key, index, owners, used)
+            )
+        packed = Packed(schema, segments, columns)
+        if suspect:
+            numbers = index if numbers is None else numbers
+            check_indices(
+                Selector(self.parts)(index, numbers) if self.flat else packed, self._copied, self.warned, numbers
+            )
+        if padding is not None:
+            packed = padding.finish(packed, len(index), self.flat)
+        return packed if out is None else _overwrite(out, packed, self.flat)
+
+    def _copy_with_torch(self, index: np.ndarray, numbers: Any) -> tuple[Any, dict[Key, Any], bool]:
         schema, first = self.parts[0].schema, self.parts[0]
         columns: dict[Key, Any]
         if self._plan is None:
@@ -167,7 +191,8 @@ class Selector:
             }
             columns, suspect = {}, False
         else:
-            starts, segments, columns, suspect = self._copy(index, padding)
+            where, segments, columns, suspect = self._copy(index, None, None)
+            starts = dict(zip(self._sets, where))
         rows: dict[SetKey, Tensor] = {}
         for key in self._by_torch:
             role, column = schema.roles[key], first.columns[key]
@@ -180,19 +205,12 @@ class Selector:
                 check_indices(Packed(schema, segments, columns), [key], self.warned, numbers)
             if self.flat and role.points_to:
                 columns[key] = shift(columns[key], role, segments)
-        for key in self._objects:
-            select = schema.roles[key].kind.select
-            columns[key] = (
-                select(first.columns[key], 0, index) if owners is None else self._mix(key, index, owners, used)
-            )
-        if suspect:
-            numbers = index if numbers is None else numbers
-            local = Selector(self.parts)(index, numbers) if self.flat else Packed(schema, segments, columns)
-            check_indices(local, self._copied, self.warned, numbers)
-        packed = Packed(schema, segments, columns)
-        return packed if padding is None else padding.finish(packed, len(index), self.flat)
+        return segments, columns, suspect
 
-    def _copy(self, index: np.ndarray, padding: Padding | None) -> tuple[Any, Any, dict[Key, Any], bool]:
+    def _copy(
+        self, index: np.ndarray, padding: Padding | None, out: Packed | None
+    ) -> tuple[np.ndarray, Any, dict[Key, Any], bool]:
+        """Where the graphs lie, the segments, the columns, and whether an index may lie outside its graph."""
         where, ptrs = self._plan.locate(index)
         if padding is not None:
             extra = padding.lengths(self.parts[0].schema, dict(zip(self._sets, ptrs[:, -1].tolist())))
@@ -204,14 +222,27 @@ class Selector:
                 role = roles[self._copied[at]]
                 largest = max(ptrs[self._sets.index(key), -1] for key in role.points_to)
                 dtypes[at] = shifted_dtype(dtypes[at], role, largest)
-        copies, numbered, uploaded, faulty = self._plan.copy(where, ptrs, dtypes)
+        buffers = None if out is None else self._buffers(out, dict(zip(self._sets, ptrs[:, -1].tolist())), dtypes)
+        copies, numbered, uploaded, faulty = self._plan.copy(where, ptrs, dtypes, buffers)
         segments = dict(zip(self._sets, map(Segments, ptrs, repeat(self._device), numbered, uploaded)))
         suspect = bool(faulty) and any(
             faulty >> min(at, 62) & 1 and roles[key].bounds and key not in self.warned
             for at, key in enumerate(self._copied)
         )
-        starts = dict(zip(self._sets, where)) if self._by_torch else None
-        return starts, segments, dict(zip(self._copied, copies)), suspect
+        return where, segments, dict(zip(self._copied, copies)), suspect
+
+    def _buffers(self, out: Packed, totals: dict[SetKey, int], dtypes: Sequence[torch.dtype]) -> gather.Buffers:
+        _expect_totals(out, totals, self._device)
+        first = self.parts[0]
+        for key, dtype in zip(self._copied, dtypes):
+            role, shape = first.schema.roles[key], list(first.columns[key].shape)
+            shape[role.dim] = totals[role.set]
+            _expect_buffer(out, key, shape, dtype)
+        columns = [out.columns[key] for key in self._copied]
+        mark_written(columns)
+        return gather.Buffers(
+            columns, [index_buffer(out.segments[key]) if self.flat and key[0] == "node" else None for key in totals]
+        )
 
     def _mix(self, key: Key, index: np.ndarray, owners: np.ndarray, used: list[int]) -> np.ndarray:
         values = np.empty(len(index), object)
@@ -219,3 +250,34 @@ class Selector:
             chosen = owners == part
             values[chosen] = self.parts[part].columns[key][index[chosen] - self._firsts[part]]
         return values
+
+
+def _expect_totals(out: Packed, totals: dict[SetKey, int], device: torch.device) -> None:
+    if out.device != device:
+        raise ValueError(f"out is on {out.device}, but the graphs are on {device}")
+    for key in {**totals, **out.segments}:
+        has = out.segments[key].total if key in out.segments else None
+        if has != totals.get(key):
+            raise ValueError(f"out has {has or 'no'} {set_name(key)}, but the result has {totals.get(key, 'none')}")
+
+
+def _expect_buffer(out: Packed, key: Key, shape: Sequence[int], dtype: torch.dtype) -> None:
+    buffer = out.columns.get(key)
+    usable = isinstance(buffer, Tensor) and is_raw(buffer) and buffer.is_contiguous() and buffer.device == out.device
+    if not (buffer is not None and usable and (list(buffer.shape), buffer.dtype) == (list(shape), dtype)):
+        raise ValueError(f"{field_name(key)} of out must be a contiguous {dtype} tensor of the shape {list(shape)}")
+
+
+def _overwrite(out: Packed, packed: Packed, flat: bool) -> Packed:
+    """`out`, with the graphs of `packed`. What a kernel has already written there is not copied."""
+    _expect_totals(out, {key: rows.total for key, rows in packed.segments.items()}, packed.device)
+    for key, column in packed.tensors().items():
+        _expect_buffer(out, key, column.shape, column.dtype)
+    for key, column in packed.columns.items():
+        if not isinstance(column, Tensor):
+            out.columns[key][:] = column
+        elif column is not out.columns[key]:
+            out.columns[key].copy_(column)
+    for key, rows in packed.segments.items():
+        refill(out.segments[key], rows, numbered=flat and key[0] == "node")
+    return out

@@ -3,26 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from tdgraph.ops.segments import Segments
-from tdgraph.packed.edit import refuse_unseen_order, tidy
+from tdgraph import kernels
+from tdgraph.ops.segments import Segments, host_offsets
+from tdgraph.packed.edit import refuse_unseen_order
 from tdgraph.packed.guesses import lists_rows, undecided, warn_if_fixed_shape, warn_if_no_index
-from tdgraph.packed.indices import along_rows, outside_graph, shift
-from tdgraph.packed.keys import (
-    NOTES,
-    Key,
-    SetKey,
-    field_name,
-    set_name,
-)
-from tdgraph.packed.kinds import (
-    SPARSE,
-)
+from tdgraph.packed.indices import along_rows, kernel_vectors, outside_graph, shift
+from tdgraph.packed.keys import Key, SetKey, field_name, set_name
+from tdgraph.packed.kinds import SPARSE
 from tdgraph.packed.model import Packed, Role
 from tdgraph.packed.roles import check_named
+from tdgraph.packed.unchecked import rebuild, take_rows, tidy
 
 
 def as_mask(chosen: Tensor, packed: Packed, set_key: SetKey) -> Tensor:
@@ -41,77 +37,115 @@ def as_mask(chosen: Tensor, packed: Packed, set_key: SetKey) -> Tensor:
     return torch.zeros(total, dtype=torch.bool, device=packed.device).index_fill_(0, chosen.long(), True)
 
 
+class _Kept(NamedTuple):
+    """The rows of a set that stay."""
+
+    mask: Tensor
+    offsets: np.ndarray
+    places: Tensor  # of each old row: its new place in its graph, or -1
+    rows: Tensor  # of each new row: its old number
+
+
+def _compact(mask: Tensor, old: Segments) -> _Kept:
+    if kernel := kernels.eager_kernel("index", mask):
+        offsets, places, rows = kernel.compact(mask.contiguous().numpy(), host_offsets(old))
+        return _Kept(mask, offsets, torch.from_numpy(places), torch.from_numpy(rows))
+    before = torch.nn.functional.pad(mask.cumsum(0), (1, 0))
+    ptr = before[old.ptr]
+    return _Kept(mask, ptr.cpu().numpy(), torch.where(mask, before[:-1] - ptr[old.index], -1), mask.nonzero()[:, 0])
+
+
 def keep_rows(packed: Packed, masks: Mapping[SetKey, Tensor]) -> Packed:
     """Only the rows in `masks`. An edge or a row of a further set goes when something it points to goes."""
-    roles, masks = packed.schema.roles, dict(masks)
-    indices = {key: role for key, role in roles.items() if role.points_to}
-    places: dict[Key, Tensor] = {}
-    changed = True
-    while changed:  # triplets follow their edges, which follow their nodes
-        changed = False
-        for key, role in indices.items():
-            if not masks.keys().isdisjoint(role.points_to):
-                if key not in places:
-                    places[key] = _places(packed, key, role)
-                if key[1] == "edge_index" or role.set[0] not in ("node", "edge", "graph"):
-                    stays = _look_up(places[key], role, masks, True).movedim(role.dim, 0)
-                    stays = stays.flatten(1).all(1) if stays.dim() > 1 else stays
-                    if role.set not in masks or (masks[role.set] & ~stays).any():
-                        masks[role.set], changed = masks.get(role.set, stays) & stays, True
+    roles = packed.schema.roles
+    kept, indices = _follow_indices(packed, masks)
     for key, role in roles.items():
-        check_named(packed, key, masks)
-        _refuse_doubt(packed, key, role, masks)
-
-    segments, numbers = {}, {}
-    for key, mask in masks.items():
-        old, before = packed.segments[key], torch.nn.functional.pad(mask.cumsum(0), (1, 0))
-        segments[key] = Segments(before[old.ptr].cpu().numpy(), packed.device)
-        numbers[key] = torch.where(mask, before[:-1] - segments[key].ptr[old.index], -1)
-    rows, columns = {key: mask.nonzero()[:, 0] for key, mask in masks.items()}, {}
-    for key, column in packed.tensors().items():
-        role = roles[key]
-        if key in places:
-            dtype = column.dtype if column.dtype.is_signed else torch.int64
-            column = _look_up(places[key], role, numbers, column).to(dtype)
-        if role.set in rows:
-            column = column.index_select(role.dim, rows[role.set])
-        if key in places and role.bounds != "markers" and (column < 0).any():
-            raise ValueError(
-                f"{field_name(key)} points to {set_name(role.points_to[0])} that would be dropped. Declare it with "
-                f"points_to=, and it gets the marker -1 there."
-            )
-        if key in places and role.bounds in ("warning", "") and not torch.equal(column, packed.columns[key]):
-            warn_if_no_index(packed, key)
-        if column.shape != packed.columns[key].shape:
-            warn_if_fixed_shape(packed, key)
-        if key in places or role.set in rows:
+        check_named(packed, key, kept)
+        _refuse_doubt(packed, key, role, kept)
+    columns = {}
+    for key, old in packed.tensors().items():
+        role, column = roles[key], indices.get(key, old)
+        if role.set in kept:
+            column = take_rows(column, role.dim, kept[role.set].rows)
+        if key in indices:
+            _check_renumbered(packed, key, column)
+        if column is not old:
             columns[key] = column
-    return tidy(packed.updated(columns=columns, segments=segments, without=[(*k, NOTES) for k in columns]), packed)
+            if column.shape != old.shape:
+                warn_if_fixed_shape(packed, key)
+    return tidy(rebuild(packed, columns, {key: each.offsets for key, each in kept.items()}), packed)
 
 
-def _places(packed: Packed, key: Key, role: Role) -> Tensor:
-    """The batch-wide value of an index, with negative markers."""
+def _leads(key: Key, role: Role) -> bool:
+    """Whether the rows of this index go when what they point to goes."""
+    return key[1] == "edge_index" or role.set[0] not in ("node", "edge", "graph")
+
+
+def _follow_indices(packed: Packed, masks: Mapping[SetKey, Tensor]) -> tuple[dict[SetKey, _Kept], dict[Key, Tensor]]:
+    """What stays of each set that is affected; and each index into those sets, renumbered, with all its old rows."""
+    kept = {key: _compact(mask, packed.segments[key]) for key, mask in masks.items()}
+    indices, changed = {}, set(kept)
+    while changed:  # triplets follow their edges, which follow their nodes
+        targets, changed = changed, set()
+        for key, role in packed.schema.roles.items():
+            if targets.isdisjoint(role.points_to):
+                continue
+            indices[key], stays = _renumber(packed, key, role, kept)
+            if _leads(key, role) and (role.set not in kept or (kept[role.set].mask & ~stays).any()):
+                stays = stays & kept[role.set].mask if role.set in kept else stays
+                kept[role.set] = _compact(stays, packed.segments[role.set])
+                changed.add(role.set)
+    return kept, indices
+
+
+def _renumber(packed: Packed, key: Key, role: Role, kept: Mapping[SetKey, _Kept]) -> tuple[Tensor, Tensor]:
+    """An index, with -1 for what is dropped; and the mask of its rows that point to nothing dropped."""
     column = packed.columns[key]
+    if (result := _renumber_on_kernel(packed, column, role, kept)) is not None:
+        return result
     if column.is_floating_point() or column.dtype is torch.bool or outside_graph(column, role, packed.segments).any():
         raise ValueError(
             f"{field_name(key)} is shifted like an index, but does not lie within its graph, so it cannot be "
             f"renumbered. Declare what it is with fields={{{key[1]!r}: Field(...)}}."
         )
-    return shift(column.long(), role, packed.segments)
-
-
-def _look_up(places: Tensor, role: Role, tables: Mapping[SetKey, Tensor], otherwise: Tensor | bool) -> Tensor:
-    """`tables[target][places]`, with `otherwise` for markers and for targets that have no table."""
-    result = torch.as_tensor(otherwise, device=places.device).expand_as(places)
+    places, new = shift(column.long(), role, packed.segments), column
     for which, target in enumerate(role.points_to):
-        if target in tables and len(tables[target]):
+        if target in kept and len(kept[target].places):
             flags = [places.new_full((1,), at == which, dtype=torch.bool) for at in range(len(role.points_to))]
             mine = along_rows(flags, places, role.dim) & (places >= 0)
-            result = torch.where(mine, tables[target][places * mine], result)
-    return result
+            new = torch.where(mine, kept[target].places[places * mine], new)
+    stays = ((new >= 0) | (places < 0)).movedim(role.dim, 0)
+    return new.to(column.dtype if column.dtype.is_signed else torch.int64), stays.flatten(1).all(
+        1
+    ) if stays.dim() > 1 else stays
 
 
-def _refuse_doubt(packed: Packed, key: Key, role: Role, masks: Mapping[SetKey, Tensor]) -> None:
+def _renumber_on_kernel(
+    packed: Packed, column: Tensor, role: Role, kept: Mapping[SetKey, _Kept]
+) -> tuple[Tensor, Tensor] | None:
+    vectors = kernel_vectors(column, role, packed.segments)
+    if vectors is None or not all(target in kept for target in role.points_to):
+        return None
+    new, stays = np.empty(column.shape, np.int64), np.ones(column.shape[-1], bool)
+    for at, ((values, rows, starts), out) in enumerate(zip(vectors, new if role.dim else [new])):
+        table = kept[role.points_to[at if len(role.points_to) > 1 else 0]].places.numpy()
+        if not kernels.on_host("index").look_up(values, out, rows, starts, table, stays):
+            return None
+    return torch.from_numpy(new), torch.from_numpy(stays)
+
+
+def _check_renumbered(packed: Packed, key: Key, column: Tensor) -> None:
+    role = packed.schema.roles[key]
+    if role.bounds != "markers" and not _leads(key, role) and (column < 0).any():
+        raise ValueError(
+            f"{field_name(key)} points to {set_name(role.points_to[0])} that would be dropped. Declare it with "
+            f"points_to=, and it gets the marker -1 there."
+        )
+    if role.bounds in ("warning", "") and not torch.equal(column, packed.columns[key]):
+        warn_if_no_index(packed, key)
+
+
+def _refuse_doubt(packed: Packed, key: Key, role: Role, masks: Mapping[SetKey, _Kept]) -> None:
     if role.alternatives and not masks.keys().isdisjoint((role.set, *role.points_to, *role.alternatives)):
         raise undecided(key, role)
     if role.kind is SPARSE and not role.declared and len(packed) and not isinstance(packed.columns[key][0], Mapping):

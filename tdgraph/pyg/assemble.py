@@ -11,17 +11,8 @@ from torch_geometric.data import HeteroData
 from tdgraph.ops.segments import CPU, Segments, offsets_of
 from tdgraph.packed.field import Field, Fields, check_declarations, declared, level_set, target_sets
 from tdgraph.packed.indices import as_integers
-from tdgraph.packed.keys import (
-    GRAPH,
-    Key,
-    Store,
-    field_name,
-)
-from tdgraph.packed.kinds import (
-    NODE_COUNT,
-    ROWS,
-    STACKED,
-)
+from tdgraph.packed.keys import GRAPH, Key, Store, field_name
+from tdgraph.packed.kinds import NODE_COUNT, ROWS, STACKED
 from tdgraph.packed.model import Packed, Role, Schema
 from tdgraph.packed.roles import Draft, Lengths, decide, main_sets
 from tdgraph.pyg.rules import Unsupported

@@ -15,14 +15,8 @@ from tdgraph.internals import pyg
 from tdgraph.packed import memory
 from tdgraph.packed.field import Fields, as_field, check_declarations, declared
 from tdgraph.packed.indices import check_indices
-from tdgraph.packed.keys import (
-    GRAPH,
-    NODE,
-)
-from tdgraph.packed.kinds import (
-    FIELD_NOTES,
-    NODE_COUNT,
-)
+from tdgraph.packed.keys import GRAPH, NODE
+from tdgraph.packed.kinds import FIELD_NOTES, NODE_COUNT
 from tdgraph.packed.model import Packed, Role
 from tdgraph.packed.roles import Draft
 from tdgraph.packed.select import positions, select, wrapped

@@ -21,28 +21,10 @@ from tdgraph.ops.segments import Segments, offsets_of
 from tdgraph.packed.field import Field, Fields, declared, level_set, target_sets
 from tdgraph.packed.guesses import warn_of_level
 from tdgraph.packed.indices import along_rows, as_integers, group_rows, renumbered, unshift
-from tdgraph.packed.keys import (
-    GRAPH,
-    NOTES,
-    Key,
-    SetKey,
-    Store,
-    field_name,
-    own_set,
-    rule_name,
-    set_name,
-)
-from tdgraph.packed.kinds import (
-    FIELD_NOTES,
-    NODE_COUNT,
-    OBJECTS,
-    SPARSE,
-    STACKED,
-    objects,
-    wrapper_notes,
-)
+from tdgraph.packed.keys import GRAPH, NOTES, Key, SetKey, Store, field_name, own_set, rule_name, set_name
+from tdgraph.packed.kinds import FIELD_NOTES, NODE_COUNT, OBJECTS, SPARSE, STACKED, objects, wrapper_notes
 from tdgraph.packed.model import Packed, Role
-from tdgraph.packed.roles import Draft, Lengths, by_usual_level, even_lengths, is_constant, named_set, same, usual_level
+from tdgraph.packed.roles import Draft, Lengths, even_lengths, fitting_sets, is_constant, named_set, same, usual_level
 from tdgraph.pyg import rules, sparse
 from tdgraph.pyg.assemble import assemble
 from tdgraph.pyg.read_storage import leaves
@@ -199,44 +181,68 @@ class _BatchReader:
         if owner is not None and before is not None:
             self.before.setdefault(owner, before)
         # An edit may have moved rows between graphs and kept their number, so these are never taken on trust.
-        by_value = role.bounds == "error" and owner is not None and owner not in self.sizes and value.dim() > 1
-        if by_value:
+        if role.bounds == "error" and owner is not None and owner not in self.sizes and value.dim() > 1:
             recorded = None
         else:
-            shares = even_lengths(len(value), self.count) if recorded is None else recorded
-            usual = "" if field or owner or targets or dim else usual_level(key, shares, value.shape[1:])
-            recorded, named = shares if usual == "graph" else recorded, owner
-            owner = self._find_set(key, value.shape[dim], field, owner, recorded, bool(targets), usual)
-            if owner in self.sizes and owner != named and owner[0] != usual and recorded is not None:
-                self._note_doubt(key, owner, recorded)
+            owner, recorded = self._choose_set(draft, field, owner, recorded, bool(targets))
+        role = role._replace(points_to=targets)
+        owner, lengths = self._divide(draft, role, field, owner, recorded)
+        as_collated = recorded is not None and same(recorded, lengths) and owner not in self.orders
+        self._localize(draft, role, field, incs if as_collated else None)
+        if cat_dim is None and (lengths == 1).all():
+            draft.role, draft.lengths = draft.role._replace(kind=STACKED), None
+        return draft
+
+    def _choose_set(
+        self, draft: Draft, field: Field | None, named: SetKey | None, recorded: np.ndarray | None, is_index: bool
+    ) -> tuple[SetKey | None, np.ndarray | None]:
+        """The field's set, or None or a new one if its slices or its values must tell; and its sizes as collated."""
+        key, value, dim = draft.key, draft.values, draft.role.dim
+        shares = even_lengths(len(value), self.count) if recorded is None else recorded
+        usual = "" if field or named or is_index or dim else usual_level(key, shares, value.shape[1:])
+        recorded, rows = shares if usual == "graph" else recorded, value.shape[dim]
+        if self._fits_named(key, rows, field, named, recorded):
+            return named, recorded
+        if named == GRAPH and (recorded is not None or (self.count and not rows % self.count)):
+            return None, recorded
+        owner = self._guess_set(key, rows, field, recorded, is_index, usual) or (None if named in self.sizes else named)
+        if owner in self.sizes and owner != named and owner[0] != usual and recorded is not None:
+            self._note_doubt(key, owner, recorded)
+        return owner, recorded
+
+    def _divide(
+        self, draft: Draft, role: Role, field: Field | None, owner: SetKey | None, recorded: np.ndarray | None
+    ) -> tuple[SetKey | None, np.ndarray]:
+        """Give `draft` its rows in each graph, grouped by graph. Returns its set and those sizes."""
         if owner in self.sizes:
-            draft.lengths = self.sizes[owner]
+            lengths = self.sizes[owner]
         elif recorded is not None:
-            draft.lengths = recorded
+            lengths = recorded
         elif field and field.level == "graph":
-            draft.lengths = np.full(self.count, value.shape[0] // self.count, np.int64)
+            lengths = np.full(self.count, draft.values.shape[0] // self.count, np.int64)
         else:
-            draft.lengths, order = self._group(draft, role._replace(points_to=targets))
-            owner = owner or (key[1], key[0])
+            lengths, order = self._group(draft, role)
+            owner = owner or (draft.key[1], draft.key[0])
             if order is not None:
                 self.orders[owner] = order
         if owner is not None:
-            self.sizes.setdefault(owner, draft.lengths)
+            self.sizes.setdefault(owner, lengths)
         if owner in self.orders:
-            draft.values = value.index_select(dim, self.orders[owner].to(value.device))
-        as_collated = recorded is not None and same(recorded, draft.lengths) and owner not in self.orders
-        if as_collated and isinstance(incs, Tensor) and not self._moved(targets):
+            draft.values = draft.values.index_select(role.dim, self.orders[owner].to(draft.values.device))
+        draft.lengths = lengths
+        return owner, lengths
+
+    def _localize(self, draft: Draft, role: Role, field: Field | None, incs: Any) -> None:
+        """Make an index count within its graph, or list it for that. `incs` is what the collation added, if known."""
+        if isinstance(incs, Tensor) and not self._moved(role.points_to):
             self._take_increments(draft, incs, field)
-        elif targets:
-            self.shifted.append(key)
-            draft.values = renumbered(draft.values, role._replace(points_to=targets), self.orders)
+        elif role.points_to:
+            self.shifted.append(draft.key)
+            draft.values = renumbered(draft.values, role, self.orders)
             if not field:
-                draft.role, draft.targets = role, targets
+                draft.role, draft.targets = role._replace(points_to=()), role.points_to
         elif not field and self._has_increment(draft):
-            raise self._no_split(key, "has an increment of its own and is not as it was collated")
-        if cat_dim is None and (draft.lengths == 1).all():
-            draft.role, draft.lengths = draft.role._replace(kind=STACKED), None
-        return draft
+            raise self._no_split(draft.key, "has an increment of its own and is not as it was collated")
 
     def _named_targets(self, draft: Draft, field: Field | None, incs: Any) -> tuple[Role, tuple[SetKey, ...]]:
         """What the field points to by its declaration or its name, unless its class knows better."""
@@ -272,39 +278,39 @@ class _BatchReader:
             return level_set(field.level, key, tuple(self.stores), self.heterogeneous)
         return named_set(key, self.heterogeneous, self.sizes)
 
-    def _find_set(
-        self, key: Key, rows: int, field: Field | None, owner: SetKey | None, recorded: Any, is_index: bool, usual: str
+    def _fits_named(self, key: Key, rows: int, field: Field | None, named: SetKey | None, recorded: Any) -> bool:
+        """Whether a field fits the set of its name or declaration. It raises if it must, and does not."""
+        if named not in self.sizes:
+            return False
+        total = self.sizes[named].sum()
+        if total == rows and (field or self._was(named, recorded)):
+            return True
+        if named == GRAPH and (recorded is not None or (self.count and not rows % self.count)):
+            return False
+        was_there = recorded is None or same(recorded, self.before.get(named, recorded[:0]))
+        if field or (key[1] in ("x", "pos", "edge_attr", "edge_weight") and was_there):
+            raise ValueError(f"{field_name(key)} has {rows} rows, but the batch has {total} {set_name(named)}")
+        return False
+
+    def _guess_set(
+        self, key: Key, rows: int, field: Field | None, recorded: Any, is_index: bool, usual: str
     ) -> SetKey | None:
-        """The set of a field with `rows` rows. None or a new set if its slices or its values must tell."""
-        if owner in self.sizes and self.sizes[owner].sum() == rows and (field or self._was(owner, recorded)):
-            return owner
-        if owner == GRAPH and (recorded is not None or (self.count and not rows % self.count)):
-            return None
-        if (
-            owner in self.sizes
-            and (field or key[1] in ("x", "pos", "edge_attr", "edge_weight"))
-            and (field or recorded is None or same(recorded, self.before.get(owner, recorded[:0])))
-        ):
-            raise ValueError(
-                f"{field_name(key)} has {rows} rows, but the batch has {self.sizes[owner].sum()} {set_name(owner)}"
-            )
-        new = None if owner in self.sizes else owner
-        fits = [each for each, lengths in self.sizes.items() if lengths.sum() == rows and each[1] in (key[0], None)]
+        fits = fitting_sets(key, self.sizes, rows, usual)
         if recorded is not None:
-            fits = [each for each in fits if each in self.before and same(self.before[each], recorded)]
+            among = {each: self.before[each] for each in fitting_sets(key, self.sizes, rows, "") if each in self.before}
+            fits = fitting_sets(key, among, recorded, usual)
         elif isinstance(vector := self.stores[key[0]].get(f"{key[1]}_batch"), Tensor) and len(vector) == rows:
             self.sizes[key[1], key[0]] = lengths_of(vector, f"{key[1]}_batch", self.count)
             return (key[1], key[0])
         if field or (is_index and recorded is None and GRAPH not in fits):
             fits = []
-        fits = by_usual_level(fits, usual)
         if len(fits) > 1 and any(
             each in self.orders or not same(self.sizes[each], self.sizes[fits[0]]) for each in fits
         ):
             raise self._no_split(key, f"has as many rows as there are {' and '.join(map(set_name, fits))}")
         if not fits and recorded is None and not is_index and self.count != 1:
             raise self._no_split(key, f"has {rows} rows, which is the size of no set")
-        return fits[0] if fits else new
+        return fits[0] if fits else None
 
     def _note_doubt(self, key: Key, owner: SetKey, recorded: np.ndarray) -> None:
         """A field that was collated with the sizes `recorded` goes with `owner` by a guess."""
@@ -337,18 +343,14 @@ class _BatchReader:
             draft.values = values - along_rows(shifts.unbind(1), values, role.dim).to(values.dtype)
         if field:
             return
+        incs = None
         if rules.has_own_rules(self.data_class):
             last = self._last_graph
             storage = pyg.stores(last)[key[0]]
             own = draft.values.narrow(role.dim, values.shape[role.dim] - draft.lengths[-1], draft.lengths[-1])
             final = torch.as_tensor(last.__inc__(rule_name(key), own, storage)).cpu()
             incs = np.concatenate([np.diff(starts.cpu().numpy(), axis=0), final.reshape(1, *starts.shape[1:])])
-            aimed = rules.targets_by_increments(key, role, values.dim(), incs, self.nodes, self.heterogeneous)
-            draft.role, draft.targets = aimed
-        elif rules.counts_batches(key, role):
-            draft.targets = (rules.largest_plus_one(draft.values, role.dim, draft.lengths),)
-        else:
-            draft.role, draft.targets = rules.targets_by_name(key, role, self.heterogeneous)
+        rules.find_targets(draft, self.nodes, self.heterogeneous, incs)
 
     @functools.cached_property
     def _last_graph(self) -> Any:

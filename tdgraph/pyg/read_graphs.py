@@ -14,15 +14,7 @@ from torch_geometric.data.data import BaseData
 
 from tdgraph.internals import pyg
 from tdgraph.packed.field import Fields, declared
-from tdgraph.packed.keys import (
-    NOTES,
-    Item,
-    Key,
-    Store,
-    field_name,
-    own_set,
-    rule_name,
-)
+from tdgraph.packed.keys import NOTES, Item, Key, Store, field_name, own_set, rule_name
 from tdgraph.packed.kinds import (
     FIELD_NOTES,
     NODE_COUNT,
@@ -304,14 +296,11 @@ class Reader:
         return draft
 
     def find_targets(self, draft: Draft, values: list[Any], having: Sequence[int]) -> None:
-        key, role = draft.key, draft.role
-        if self.own_rules or rules.counts_batches(key, role):
-            asked = self._ask_increments(key, values, having)
+        incs = None
+        if self.own_rules or rules.counts_batches(draft.key, draft.role):
+            asked = self._ask_increments(draft.key, values, having)
             incs = self._spread([inc.tolist() if isinstance(inc, Tensor) else inc for inc in asked], having)
-            aimed = rules.targets_by_increments(key, role, draft.values.dim(), incs, self.nodes, self.heterogeneous)
-        else:
-            aimed = rules.targets_by_name(key, role, self.heterogeneous)
-        draft.role, draft.targets = aimed
+        rules.find_targets(draft, self.nodes, self.heterogeneous, incs)
 
     def _ask_increments(self, key: Key, values: list[Any], having: Sequence[int]) -> list[Any]:
         name = rule_name(key)

@@ -16,21 +16,8 @@ from torch_geometric.data.separate import separate
 from tdgraph.internals import pyg
 from tdgraph.internals.torch import is_raw, version
 from tdgraph.packed.field import Fields, declared
-from tdgraph.packed.keys import (
-    NODE,
-    Item,
-    Key,
-    Store,
-    field_name,
-    own_set,
-    rule_name,
-)
-from tdgraph.packed.kinds import (
-    NODE_COUNT,
-    OBJECTS,
-    STACKED,
-    objects,
-)
+from tdgraph.packed.keys import NODE, Item, Key, Store, field_name, own_set, rule_name
+from tdgraph.packed.kinds import NODE_COUNT, OBJECTS, STACKED, objects
 from tdgraph.packed.model import Role
 from tdgraph.packed.roles import Draft, Lengths, node_anchor
 from tdgraph.pyg import rules
@@ -61,7 +48,8 @@ class Storage:
 
     def __init__(self, dataset: Any, fields: Fields | None, exclude: Collection[str]) -> None:
         self._data, self._slices, self._count = pyg.storage(dataset), dataset.slices, dataset.len()
-        self._fields, self._state = fields, _state(dataset)
+        self._fields, self._state, lists = fields, *_state(dataset)
+        self._lists = list(map(objects, lists))
         self._heterogeneous = isinstance(self._data, HeteroData)
         if self._count == 1:
             self.packed = read_graphs([self._data], fields, exclude)
@@ -81,10 +69,19 @@ class Storage:
         drafts = [draft for each in found.values() for draft in each if draft.key[1] not in exclude]
         self.packed = assemble(type(self._data), list(stores), self._count, drafts, self._nodes, fields)
 
-    def is_current(self, dataset: Any) -> bool:
-        objects_now, numbers_now = _state(dataset)
+    def is_current(self, dataset: Any, chosen: range | np.ndarray) -> bool:
+        """Whether it still holds for the graphs `chosen`. The Python values of the others are not looked at."""
+        (objects_now, numbers_now), lists = _state(dataset)
         objects_then, numbers_then = self._state
-        return numbers_now == numbers_then and all(map(operator.is_, objects_now, objects_then))
+        if numbers_now != numbers_then or not all(map(operator.is_, objects_now, objects_then)):
+            return False
+        if len(chosen) >= self._count:
+            return all(all(map(operator.is_, now, then)) for now, then in zip(lists, self._lists))
+        numbers = np.asarray(chosen, np.int64)
+        return all(
+            all(map(operator.is_, map(now.__getitem__, numbers.tolist()), then[numbers]))
+            for now, then in zip(lists, self._lists)
+        )
 
     def _store_slices(self, store: Store) -> Mapping[Any, Any]:
         return self._slices if store is None else self._slices.get(store, {})
@@ -130,10 +127,8 @@ class Storage:
             return draft
         if rules.has_own_rules(pyg.graph_class(self._data)):
             self._reader.find_targets(draft, self._separate_values(key), range(self._count))
-        elif rules.counts_batches(key, draft.role):
-            draft.targets = (rules.largest_plus_one(value, dim, lengths),)
         else:
-            draft.role, draft.targets = rules.targets_by_name(key, draft.role, self._heterogeneous)
+            rules.find_targets(draft, self._nodes, self._heterogeneous, None)
         return draft
 
     def _count_nodes(self, store: Store, storage: Any, drafts: list[Draft]) -> None:
@@ -166,23 +161,24 @@ class Storage:
             self._nodes[NODE if store is None else own_set(store)] = sizes
 
 
-def _state(dataset: Any) -> tuple[list[Any], list[Any]]:
-    """Everything in the storage, to compare by identity, and the sizes and versions, to compare by value."""
-    data = pyg.storage(dataset)
-    things, numbers = [data], [dataset.len()]
+def _state(dataset: Any) -> tuple[tuple[list[Any], list[Any]], list[Any]]:
+    """The storage's parts, to compare by identity, with its sizes and versions; and its lists of one value a graph."""
+    data, count = pyg.storage(dataset), dataset.len()
+    things, numbers, lists = [data], [count], []
+    inspected = rules.has_own_rules(pyg.graph_class(data))  # its `__inc__` may look into any value
 
     def visit(value: Any) -> None:
         if isinstance(value, Mapping):
             numbers.append(list(value))
             for entry in value.values():
                 visit(entry)
-        elif isinstance(value, (list, tuple)) and value and isinstance(value[0], (Tensor, list, Mapping)):
-            numbers.append(len(value))
-            for entry in value:
-                visit(entry)
         elif isinstance(value, (list, tuple)):
             numbers.append(len(value))
-            things.extend(value)
+            if len(value) >= count > 1 and _is_plain(value[0], inspected):
+                lists.append(value)
+            else:
+                for entry in value:
+                    visit(entry)
         else:
             things.append(value)
             if isinstance(value, Tensor):
@@ -192,4 +188,11 @@ def _state(dataset: Any) -> tuple[list[Any], list[Any]]:
 
     for value in (pyg.mappings(data), dataset.slices, *map(pyg.node_counts, data.stores)):
         visit(value)
-    return things, numbers
+    return (things, [*numbers, len(lists)]), lists
+
+
+def _is_plain(value: Any, inspected: bool) -> bool:
+    """Whether it is packed as the object that it is, so that a write into it needs no notice."""
+    if isinstance(value, list):
+        return not inspected and (not value or _is_plain(value[0], inspected))
+    return not isinstance(value, (Tensor, Mapping))

@@ -13,18 +13,10 @@ from torch_geometric import EdgeIndex, Index
 from torch_geometric.data import Data, HeteroData
 from torch_geometric.typing import SparseTensor, TensorFrame
 
-from tdgraph.packed.keys import (
-    NODE,
-    Key,
-    SetKey,
-    field_name,
-    own_set,
-    rule_name,
-)
-from tdgraph.packed.kinds import (
-    NUMBERS,
-)
+from tdgraph.packed.keys import NODE, Key, SetKey, field_name, own_set, rule_name
+from tdgraph.packed.kinds import NUMBERS
 from tdgraph.packed.model import Role
+from tdgraph.packed.roles import Draft, Lengths
 
 DENSE = (Tensor, torch.nn.Parameter)
 Targets = tuple[SetKey | np.ndarray, ...]
@@ -88,7 +80,18 @@ def largest_plus_one(values: Tensor, dim: int, lengths: np.ndarray | None) -> np
     return counts
 
 
-def targets_by_increments(
+def find_targets(draft: Draft, nodes: Lengths, heterogeneous: bool, incs: np.ndarray | None) -> None:
+    """Set what an undeclared field points to. `incs` is each graph's `__inc__`, where a reader had to ask for it."""
+    key, role = draft.key, draft.role
+    if incs is not None:
+        draft.role, draft.targets = _targets_by_increments(key, role, draft.values.dim(), incs, nodes, heterogeneous)
+    elif counts_batches(key, role):
+        draft.targets = (largest_plus_one(draft.values, role.dim, draft.lengths),)
+    else:
+        draft.role, draft.targets = targets_by_name(key, role, heterogeneous)
+
+
+def _targets_by_increments(
     key: Key, role: Role, ndim: int, incs: np.ndarray, nodes: Mapping[SetKey, np.ndarray], heterogeneous: bool
 ) -> tuple[Role, Targets]:
     """Take each graph's own `__inc__`, [B, ...], as the sizes of the sets that the field points to."""

@@ -14,9 +14,7 @@ from torch_geometric.data.data import BaseData
 from torch_geometric.typing import SparseTensor
 
 from tdgraph.internals import pyg
-from tdgraph.packed.kinds import (
-    objects,
-)
+from tdgraph.packed.kinds import objects
 
 
 @functools.singledispatch

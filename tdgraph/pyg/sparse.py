@@ -9,10 +9,7 @@ import torch
 from torch import Tensor
 
 from tdgraph.internals import pyg
-from tdgraph.packed.keys import (
-    Key,
-    field_name,
-)
+from tdgraph.packed.keys import Key, field_name
 
 
 def is_sparse(value: Any) -> bool:

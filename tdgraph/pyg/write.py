@@ -12,20 +12,11 @@ import torch
 from torch import Tensor
 
 from tdgraph.internals import pyg
-from tdgraph.ops.segments import Segments, copy_of, host_offsets
+from tdgraph.ops.segments import Segments, copy_of, host_offsets, owners_for_good
 from tdgraph.packed.field import as_field
 from tdgraph.packed.indices import unshift
-from tdgraph.packed.keys import (
-    NOTES,
-    Item,
-    Key,
-    own_set,
-    rule_name,
-)
-from tdgraph.packed.kinds import (
-    FIELD_NOTES,
-    STACKED,
-)
+from tdgraph.packed.keys import NOTES, Item, Key, own_set, rule_name
+from tdgraph.packed.kinds import FIELD_NOTES, STACKED
 from tdgraph.packed.model import Flat, Packed, Role, Schema
 
 _IMPLY_NODES = frozenset({"x", "pos", "batch", "adj", "adj_t", "edge_index", "face"})
@@ -114,7 +105,7 @@ class BatchWriter:
                 put(values[store], (f"{name}_ptr", *key[2:]), rows.ptr)
         for store in self.numbered:
             nodes = segments[own_set(store)]
-            values[store]["batch"], values[store]["ptr"] = nodes.index, nodes.ptr
+            values[store]["batch"], values[store]["ptr"] = owners_for_good(nodes), nodes.ptr
         batch = pyg.build_batch(self.schema.data_class, values, count, slices, incs, counts)
         if self._declared:
             batch.__dict__["__cat_dim__"] = self._declared

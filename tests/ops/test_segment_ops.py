@@ -8,7 +8,7 @@ import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
 
-from tdgraph.ops import functional, segment_broadcast, segment_reduce, segment_softmax
+from tdgraph.ops import segment_broadcast, segment_reduce, segment_softmax
 
 LOOP = {
     "sum": lambda x: x.sum(0),
@@ -256,7 +256,7 @@ def test_integers_on_a_device_without_float64(monkeypatch):
     def run(x, ptr):
         return segment_reduce(x, ptr, ("mean", "var", "sum"))
 
-    monkeypatch.setattr(functional, "_has_float64", lambda x: False)
+    monkeypatch.setattr("tdgraph.ops.reduce._has_float64", lambda x: False)
     x, ptr = torch.tensor([2**40 + 3, -(2**40), 1, 4]), offsets([2, 0, 2])
     mean, var, total = run(x, ptr)
     assert (mean.tolist(), var[1:].tolist(), total.tolist()) == ([1.5, 0, 2.5], [0, 2.25], [3, 0, 5])

@@ -79,3 +79,41 @@ def vector_fits(values: Any, ptr: Any, targets: Any) -> bool:
         for r in range(len(source)):
             signs |= source[r] | (last - source[r])
     return signs >= 0
+
+
+@kernel
+def compact(mask: Any, ptr: Any) -> tuple[Any, Any, Any]:
+    """For the rows in `mask`: their offsets; each row's new place in its segment, or -1; and their old numbers."""
+    offsets, places, rows = np.zeros(len(ptr), np.int64), np.empty(len(mask), np.int64), np.empty(len(mask), np.int64)
+    kept = np.int64(0)
+    for s in range(len(ptr) - 1):
+        first = kept
+        for r in range(ptr[s], ptr[s + 1]):
+            stays = np.int64(mask[r])  # no branch, since a random mask would be mispredicted
+            places[r], rows[kept] = (kept - first + 1) * stays - 1, r
+            kept += stays
+        offsets[s + 1] = kept
+    return offsets, places, rows[:kept]
+
+
+@kernel
+def look_up(values: Any, out: Any, ptr: Any, starts: Any, table: Any, found: Any) -> bool:
+    """out = table[values + starts[segment]], and found &= out >= 0. False if a value leaves its segment."""
+    for s in range(len(ptr) - 1):
+        first, size = starts[s], np.uint64(starts[s + 1] - starts[s])
+        for r in range(np.uint64(ptr[s]), np.uint64(ptr[s + 1])):
+            if np.uint64(values[r]) >= size:
+                return False
+            out[r] = table[np.uint64(first + values[r])]
+            found[r] &= out[r] >= 0
+    return True
+
+
+@kernel
+def take(values: Any, rows: Any) -> Any:
+    """values[:, rows], for `rows` within range."""
+    out = np.empty((len(values), len(rows)), values.dtype)
+    for vector in range(len(values)):
+        for r in range(len(rows)):
+            out[vector, r] = values[vector, np.uint64(rows[r])]
+    return out

@@ -1,0 +1,70 @@
+"""The one cache for values that are computed from others, such as shifted indices and `batch`.
+
+The rule: a value is used again only while its sources are the same objects, and neither they nor the value have
+been written since. torch counts each write to a tensor, and a kernel that fills an existing one must call
+`mark_written`. A source that is no tensor must never be written. Nothing is used again if a source cannot count its
+writes, as an inference tensor cannot, or while a CUDA graph is captured, which would then leave the work out.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from tdgraph.internals.torch import ordinary_tensors, version
+
+mark_written = torch.autograd.graph.increment_version
+
+
+class _Entry(NamedTuple):
+    value: Tensor
+    version: int
+    sources: Sequence[Any]
+    versions: list[int] | None  # of the sources that are tensors; None if the value may not be used again
+
+
+def _versions(sources: Sequence[Any]) -> list[int] | None:
+    tensors = [source for source in sources if isinstance(source, Tensor)]
+    return None if any(map(Tensor.is_inference, tensors)) else list(map(version, tensors))
+
+
+def _is_capturing(value: Tensor) -> bool:
+    return value.is_cuda and torch.cuda.is_current_stream_capturing()
+
+
+class Derived(dict[Hashable, _Entry]):
+    """Derived tensors by name."""
+
+    __slots__ = ()
+
+    def fetch(self, name: Hashable, sources: Sequence[Any], compute: Callable[[], Tensor]) -> Tensor:
+        """What `compute` makes of `sources`."""
+        entry, versions = self.get(name), _versions(sources)
+        if entry is not None and versions is not None and self.is_from(name, sources):
+            value = entry.value
+            if entry.versions == versions and entry.version == version(value) and not _is_capturing(value):
+                return value
+        with ordinary_tensors():  # it may later meet autograd
+            value = compute()
+        self.keep(name, sources, value)
+        return value
+
+    def keep(self, name: Hashable, sources: Sequence[Any], value: Tensor) -> None:
+        """Take `value` for what `sources` now give."""
+        self[name] = _Entry(value, version(value), sources, None if _is_capturing(value) else _versions(sources))
+
+    def is_from(self, name: Hashable, sources: Sequence[Any]) -> bool:
+        kept = self[name].sources
+        return len(kept) == len(sources) and all(map(operator.is_, kept, sources))
+
+    def pop_written(self) -> Any:
+        """Forget one value that somebody has written to, and return its name; or None."""
+        for name, entry in self.items():
+            if version(entry.value) != entry.version:
+                del self[name]
+                return name
+        return None
