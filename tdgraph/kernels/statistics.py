@@ -13,6 +13,7 @@ for each entry of `grads`, and gives 0 to rows outside all segments:
     VAR      g * 2 * (x - mean) / n
     SUMEXP   g * exp(x - MAX) / SUMEXP
     DOT      x * (weight - g)
+    PROD     g * the product of the other rows
 """
 
 from __future__ import annotations
@@ -35,10 +36,12 @@ CENTRE = 6  # mean of x minus the segment's first row: small even when x is far 
 VAR = 7  # needs CENTRE
 SUMEXP = 8  # sum of exp(x - MAX), with 0 for a MAX that is not finite; 1 for an empty segment
 DOT = 9  # sum of x * weight
-COUNT = 10
+PROD = 10  # of the rows that are not 0
+ZEROS = 11  # rows that are 0
+COUNT = 12
 
 # Merging a statistic over the pieces of a segment needs this one merged first. Most name themselves.
-BUILDS_ON = (SUM, MEAN, MAX, MIN, MAX, MIN, CENTRE, CENTRE, MAX, DOT)
+BUILDS_ON = (SUM, MEAN, MAX, MIN, MAX, MIN, CENTRE, CENTRE, MAX, DOT, PROD, ZEROS)
 
 Stats = dict[int, Tensor]
 
@@ -51,6 +54,7 @@ NEEDS: dict[str, tuple[tuple[int, ...], tuple[int, ...]]] = {
     "var": ((VAR, CENTRE), (CENTRE,)),
     "std": ((VAR, CENTRE), (CENTRE, VAR)),
     "logsumexp": ((SUMEXP, MAX), (MAX, SUMEXP)),
+    "prod": ((PROD, ZEROS), (PROD, ZEROS)),
 }
 
 
@@ -97,6 +101,8 @@ def forward(
             result = result.sqrt()
         elif name == "logsumexp":
             result = result.log().add_(stats[MAX].nan_to_num(0, 0, 0))
+        elif name == "prod":
+            result = result * (stats[ZEROS] == 0)
         elif stat in keep and result.dtype is x.dtype:
             result = result.clone()  # the caller may write to its result
         results.append(result if result.dtype is x.dtype else result.to(x.dtype))

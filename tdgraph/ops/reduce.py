@@ -34,12 +34,12 @@ def segment_reduce(values: Tensor, ptr: Tensor, reduce: str | Sequence[str] = "s
     Args:
         values: [N, ...]. Rows outside `ptr[0]:ptr[-1]` are ignored.
         ptr: [B + 1], int32 or int64, never decreasing.
-        reduce: "sum", "mean", "max", "min", "var", "std" or "logsumexp". Several of them give a tuple, from
-            one pass over `values`.
+        reduce: "sum", "mean", "max", "min", "var", "std", "logsumexp" or "prod". Several of them give a tuple,
+            from one pass over `values`.
 
     Returns:
-        [B, ...], with 0 for an empty segment. Floating values keep their type. Integers give an int64 sum,
-        extremes of their own type, and the default floating type otherwise.
+        [B, ...], with 0 for an empty segment, or 1 for its product. Floating values keep their type. Integers give
+        an int64 sum and product, extremes of their own type, and the default floating type otherwise.
     """
     if type(reduce) is str and is_ordinary(values, ptr):
         kernel = kernels.kernel_for("reduce", values)
@@ -125,6 +125,22 @@ def _logsumexp(x: Tensor, rows: Rows) -> Tensor:
     return top + totals.log()
 
 
+def _prod(x: Tensor, rows: Rows) -> Tensor:
+    """torch's own has no second derivative where two factors are 0, so it gives the value alone."""
+    x = inside(x, rows)
+    is_zero, ones = x == 0, x.new_ones((rows.ptr.shape[0], x.shape[1]))
+    factors = torch.where(is_zero, 1, x)
+    value = ones.scatter_reduce(0, rows.index[:, None].expand_as(x), factors.detach(), "prod")[:-1]
+    zeros = rows.total(is_zero.to(x.dtype))
+    if not x.is_floating_point():
+        return value * (zeros == 0)
+    ratios = torch.where(factors.isfinite(), factors / factors.detach(), 1)  # all 1, and they carry the derivatives
+    nothing = torch.where(is_zero, x, 0)
+    one = rows.total(nothing)
+    two = (one.square() - rows.total(nothing.square())) / 2  # the product of two values, from their sums
+    return value * rows.total(ratios.log()).exp() * ((zeros == 0) + (zeros == 1) * one + (zeros == 2) * two)
+
+
 FORMULAS: dict[str, Callable[[Tensor, Rows], Tensor]] = {
     "sum": lambda x, rows: rows.total(x),
     "mean": _mean,
@@ -133,8 +149,9 @@ FORMULAS: dict[str, Callable[[Tensor, Rows], Tensor]] = {
     "var": _var,
     "std": _std,
     "logsumexp": _logsumexp,
+    "prod": _prod,
 }
-_EXACT = {"sum": torch.int64, "max": None, "min": None}  # of integers: the type of the result, if not their own
+_EXACT = {"sum": torch.int64, "prod": torch.int64, "max": None, "min": None}  # for integers: the result's type
 
 
 def reduce_rows(values: Tensor, rows: Rows, names: Sequence[str]) -> Sequence[Tensor]:

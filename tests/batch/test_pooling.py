@@ -15,9 +15,7 @@ def test_any_set():
     graphs = sample(mixed)
     batch = collate(graphs)
     assert batch.pool(torch.ones(batch.num_edges), level="edge").tolist() == [data.num_edges for data in graphs]
-    assert batch.pool(torch.ones(batch.face.shape[1]), level="face").tolist() == [
-        data.face.shape[1] for data in graphs
-    ]
+    assert batch.pool(torch.ones(batch.face.shape[1]), level="face").tolist() == [data.face.shape[1] for data in graphs]
     torch.testing.assert_close(batch.pool("edge_label"), torch.stack([data.edge_label.sum() for data in graphs]))
     assert torch.equal(batch.broadcast("whole", "edge"), batch.batch[batch.edge_index[0]])
 

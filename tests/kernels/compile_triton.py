@@ -63,16 +63,19 @@ if __name__ == "__main__":
     JITFunction.__getitem__ = compile_instead
     from tdgraph.kernels.cuda import reduce as segments
 
-    jobs = {"sum": [stats.SUM], "max": [stats.MAX, stats.MAX_TIES], "all": list(range(stats.COUNT))}
+    jobs = {"sum": [stats.SUM], "max": [stats.MAX, stats.MAX_TIES], "all": list(range(stats.DOT + 1))}
+    jobs["prod"] = [stats.PROD, stats.ZEROS]
     cases = [(job, width, torch.float32) for job in ("sum", "max") for width in (1, 3, 64, 256)]
     cases += [("all", 64, torch.float32), ("all", 1, torch.float64), ("sum", 3, torch.float16)]
-    cases += [("max", 64, torch.bfloat16), ("sum", 300, torch.float32)]
+    cases += [("max", 64, torch.bfloat16), ("sum", 300, torch.float32), ("prod", 3, torch.float32)]
     cases += [("sum", width, torch.float32) for width in range(100, 133)]
     for job, width, dtype in cases:
         case = {"job": job, "width": width, "dtype": str(dtype)}
         x, ptr = torch.zeros(1000, width, dtype=dtype), torch.tensor([0, 1000])
         found = segments.measure(x, ptr, jobs[job], x)
-        grads = {stat: value for stat, value in found.items() if stat not in (stats.MAX_TIES, stats.MIN_TIES)}
+        grads = {
+            stat: value for stat, value in found.items() if stat not in (stats.MAX_TIES, stats.MIN_TIES, stats.ZEROS)
+        }
         segments.spread(x, ptr, found, grads, x.shape, dtype, x)
 
     case = {"job": "gather", "width": None}

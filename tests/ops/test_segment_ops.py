@@ -102,6 +102,31 @@ def test_nan_and_infinities_propagate(device, length, width):
     assert_close(result[3], x.view(6, length, width)[3].softmax(0))
 
 
+@pytest.mark.parametrize("width", [1, 9])
+def test_products(device, width):
+    """With no, one, two and three zeros, an empty segment, and one that is cut into pieces."""
+    ptr = offsets([4, 3, 3, 3, 0, 2100 if width == 1 else 5], device, start=1)
+    x = (1 + torch.randn(int(ptr[-1]) + 1, width, device=device) / 50) * (
+        torch.rand(1, width, device=device) - 2
+    ).sign()
+    x[[5, 8, 9, 11, 12, 13]] = 0
+
+    def loop(x):
+        return torch.stack([x[a:b].prod(0) for a, b in itertools.pairwise(ptr.tolist())])
+
+    compare(lambda x: [segment_reduce(x, ptr, "prod")], lambda x: [loop(x)], x)
+    assert segment_reduce(
+        torch.tensor([3**20, 3**19, 0], device=device), offsets([2, 1, 0], device), "prod"
+    ).tolist() == [3**39, 0, 1]
+
+
+def test_second_derivatives_of_products():
+    x = torch.tensor([2.0, -3, 5, 0, 4, 7, 0, 0, 6, 0, 0, 0], dtype=torch.float64)
+    hessian = torch.autograd.functional.hessian
+    ours = hessian(lambda x: segment_reduce(x, offsets([3] * 4), "prod").sum(), x)
+    assert_close(ours, hessian(lambda x: (x[::3] * x[1::3] * x[2::3]).sum(), x))
+
+
 def test_ties_share_the_gradient(device):
     x = torch.tensor([0.0, 0, -1, -math.inf, -math.inf, 1, math.nan], device=device, requires_grad=True)
     segment_reduce(x, offsets([3, 2, 2], device), "max").sum().backward()

@@ -46,15 +46,17 @@ from tdgraph.kernels.statistics import (
     MEAN,
     MIN,
     MIN_TIES,
+    PROD,
     SUM,
     SUMEXP,
     VAR,
+    ZEROS,
     Stats,
     accumulator,
     check_offsets,
 )
 
-VARIANTS = ("sum", "mean", "max", "min", "var", "std", "logsumexp")
+VARIANTS = ("sum", "mean", "max", "min", "var", "std", "logsumexp", "prod")
 PIECE_ELEMENTS = 16384
 UNCACHED = 1 << 24  # the bytes from which a gradient would not stay in the cache anyway
 
@@ -89,6 +91,17 @@ def _divide(out: Any, source: Any, width: int, count: Any) -> None:
         out[c] = source[c] / count
 
 
+@inline
+def _product(out: Any, zeros: Any, x: Any, rows: int, width: int, zero: Any) -> None:
+    for c in range(width):
+        out[c], zeros[c] = 1, 0
+    for r in range(rows):
+        for c in range(width):
+            value = x[r * width + c]
+            out[c] *= cast(1, zero) if value == 0 else value
+            zeros[c] += cast(value == 0, zero)
+
+
 @kernel
 def _measure(pieces: Any, values: int, weights: int, outs: Any, width: int, zero: Any, low: int, high: int) -> None:
     """Row p of each of `outs` = that statistic of piece p."""
@@ -120,6 +133,8 @@ def _measure(pieces: Any, values: int, weights: int, outs: Any, width: int, zero
             _divide(var, var, width, count)
         if outs[SUMEXP]:
             fold(SUMEXP, pointer(outs[SUMEXP] + at, zero), x, rows, width, top, x, cast(rows == 0, zero))
+        if outs[PROD]:
+            _product(pointer(outs[PROD] + at, zero), pointer(outs[ZEROS] + at, zero), x, rows, width, zero)
         if outs[DOT]:
             weight = pointer(weights + pieces[p, START] * pitch, zero)
             fold(DOT, pointer(outs[DOT] + at, zero), x, rows, width, weight, x, zero)
@@ -143,7 +158,7 @@ def _merge(pieces: Any, parts: Any, outs: Any, width: int, zero: Any) -> None:
                     out[o + c] = part[i + c]
                 continue
             if pieces[p, START] == pieces[p, FIRST]:
-                totals.fill(-np.inf if stat == MAX else np.inf if stat == MIN else 0.0)
+                totals.fill(-np.inf if stat == MAX else np.inf if stat == MIN else 1.0 if stat == PROD else 0.0)
             share = rows / length
             for c in range(width):
                 value, total = np.float64(part[i + c]), totals[c]
@@ -160,6 +175,8 @@ def _merge(pieces: Any, parts: Any, outs: Any, width: int, zero: Any) -> None:
                     total += share * (value + (np.float64(part_base[i + c]) - out_base[o + c]) ** 2)
                 elif stat == SUMEXP:
                     total += value * np.exp(np.float64(part_base[i + c]) - finite(out_base[o + c]))
+                elif stat == PROD:
+                    total *= value
                 else:
                     total += value
                 totals[c] = total
@@ -175,6 +192,8 @@ def _term(stat: int, x: Any, i: int, g: Any, a: Any, b: Any, c: int) -> Any:
         return g * (value - a[c] - b[c])
     if stat == SUMEXP:
         return g * exp(value - finite(a[c]))
+    if stat == PROD:
+        return (g if value == 0 else g / value) if a[c] == (value == 0) else cast(0, value)
     return value * (a[i] - g)
 
 
@@ -224,6 +243,10 @@ def _spread(pieces: Any, tensors: Any, stats: Any, grads: Any, width: int, zero:
             for c in range(width):
                 g[c] = pointer(grads[SUMEXP] + at, zero)[c] / pointer(stats[SUMEXP] + at, zero)[c]
             _add_term(SUMEXP, out, x, rows, width, g, pointer(stats[MAX] + at, zero), x)
+        if grads[PROD]:
+            for c in range(width):
+                g[c] = pointer(grads[PROD] + at, zero)[c] * pointer(stats[PROD] + at, zero)[c]
+            _add_term(PROD, out, x, rows, width, g, pointer(stats[ZEROS] + at, zero), x)
         if grads[DOT]:
             _add_term(DOT, out, x, rows, width, pointer(grads[DOT] + at, zero), pointer(weights + offset, zero), x)
     scratch[0] = 0  # numba frees an array after its last use, and `g` points into this one

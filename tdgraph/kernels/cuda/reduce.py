@@ -28,15 +28,31 @@ from tdgraph.kernels.cuda.tiles import (
 )
 from tdgraph.kernels.statistics import Stats, accumulator, check_offsets
 
-VARIANTS = ("sum", "mean", "max", "min", "var", "std", "logsumexp")
+VARIANTS = ("sum", "mean", "max", "min", "var", "std", "logsumexp", "prod")
 MERGE_TILES = tl.constexpr(8)  # tiles that one merging program looks at
-SUM, MEAN, MAX, MIN, MAX_TIES, MIN_TIES, CENTRE, VAR, SUMEXP, DOT = map(tl.constexpr, range(statistics.COUNT))
+SUM, MEAN, MAX, MIN, MAX_TIES, MIN_TIES, CENTRE, VAR, SUMEXP, DOT, PROD, ZEROS = map(
+    tl.constexpr, range(statistics.COUNT)
+)
 BUILDS_ON = tl.constexpr(statistics.BUILDS_ON)
 
 
 @triton.jit
 def _larger(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     return tl.where((b > a) | (b != b), b, a)
+
+
+@triton.jit
+def _times(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    return a * b
+
+
+@triton.jit
+def _column_products(block: tl.tensor, lane: tl.tensor, F: tl.tensor, PACK: tl.constexpr) -> tl.tensor:
+    product = tl.reduce(block, 1, _times)
+    if PACK > 1:
+        same = lane[None, :, None] % F == lane[None, None, :] % F
+        product = tl.reduce(tl.where(same, product[:, :, None], 1), 1, _times)
+    return product
 
 
 @triton.jit
@@ -97,6 +113,7 @@ def reduce_kernel(
 
     # Whatever is not wanted is never stored, and the compiler drops it.
     sums, shifted, dots, highs, lows = zeros, zeros, zeros, zeros - INF, zeros - INF
+    factors, zero_counts = zeros + 1, zeros
     done = tl.zeros((), tl.int64)
     while done < steps:
         offsets, inside, near = next_block(start, stop, done, lane, F, PACK, R)
@@ -109,6 +126,9 @@ def reduce_kernel(
             lows = _larger(lows, tl.where(inside, -value, -INF))
         if WANT[VAR]:
             shifted += tl.where(inside, value - pivot, 0)
+        if WANT[PROD]:
+            factors *= tl.where(inside & (value != 0), value, 1)
+            zero_counts += (inside & (value == 0)).to(wide)
         if WANT[DOT]:
             dots += tl.where(inside, value * read_block(weight, offsets, inside, near, ragged, PACK).to(wide), 0)
         done += R
@@ -122,6 +142,9 @@ def reduce_kernel(
     _put(MIN, WANT, bottom, outs, tails, place)
     _put(CENTRE, WANT, centre, outs, tails, place)
     _put(DOT, WANT, column_sums(dots, lane, F, PACK), outs, tails, place)
+    if WANT[PROD]:
+        _put(PROD, WANT, _column_products(factors, lane, F, PACK), outs, tails, place)
+        _put(ZEROS, WANT, column_sums(zero_counts, lane, F, PACK), outs, tails, place)
 
     # The statistics that build on those above read the pieces again, from the cache.
     if WANT[MAX_TIES] or WANT[MIN_TIES] or WANT[VAR] or WANT[SUMEXP]:
@@ -174,6 +197,8 @@ def _merged(
     totals = tl.zeros((1, R, C), tails.dtype.element_ty)
     if stat == MAX or stat == MIN:  # noqa: SIM109
         totals -= INF
+    if stat == PROD:
+        totals += 1
     pieces = 1 + (last - head_end + TILE - 1) // TILE
     done = tl.zeros((), tl.int64)
     while done < pieces:
@@ -184,6 +209,8 @@ def _merged(
             totals = _larger(totals, tl.where(mask, value, -INF))
         elif stat == MIN:
             totals = _larger(totals, tl.where(mask, -value, -INF))
+        elif stat == PROD:
+            totals *= tl.where(mask, value, 1)
         else:
             if stat != base:
                 own = _partials(base, outs, tails, place, piece, mask, F)
@@ -202,6 +229,8 @@ def _merged(
         result = column_maxima(totals, lane, F, 1)
     elif stat == MIN:
         result = -column_maxima(totals, lane, F, 1)
+    elif stat == PROD:
+        result = _column_products(totals, lane, F, 1)
     else:
         result = tl.sum(totals, 1)
     return result
@@ -215,7 +244,7 @@ def _merge(
     """Merge `base` and the statistics that build on it, which need the head's `base` before it changes."""
     lane = tl.reshape(place[2], (1, C))
     merged = _merged(base, base, 0, outs, tails, place, rows, F, R, C)
-    for stat in tl.static_range(DOT + 1):
+    for stat in tl.static_range(len(WANT)):
         if WANT[stat] and BUILDS_ON[stat] == base and stat != base:
             value = _merged(stat, base, merged, outs, tails, place, rows, F, R, C)
             tl.debug_barrier()  # every thread has read the head before any overwrites it
@@ -239,7 +268,7 @@ def merge_kernel(
         if segment >= 0:
             rows = segment_bounds(ptr, segment, B, N)
             place = (segment * F, tile, lane, tiles.to(tl.int64) * F)
-            for stat in tl.static_range(DOT + 1):
+            for stat in tl.static_range(len(WANT)):
                 if WANT[stat] and BUILDS_ON[stat] == stat:
                     _merge(stat, WANT, outs, tails, place, rows, F, R, C)
         tile += 1
@@ -289,12 +318,14 @@ def spread_kernel(
         pivot = tl.load(x + first[:, None, None] * F + column, place[1], 0).to(wide)
     scale = _row(grads, SUMEXP, WANT[SUMEXP], place) / _row(stats, SUMEXP, WANT[SUMEXP], place)
     dot = _row(grads, DOT, WANT[DOT], place)
+    product = _row(grads, PROD, WANT[PROD], place) * _row(stats, PROD, WANT[PROD], place)
+    zero_count = _row(stats, ZEROS, WANT[PROD], place)
 
     done = tl.zeros((), tl.int64)
     while done < steps:
         offsets, inside, near = next_block(start, stop, done, lane, F, PACK, R)
         result = tl.broadcast_to(constant, (G, R, C))
-        if WANT[MAX] or WANT[MIN] or WANT[VAR] or WANT[SUMEXP] or WANT[DOT]:
+        if WANT[MAX] or WANT[MIN] or WANT[VAR] or WANT[SUMEXP] or WANT[DOT] or WANT[PROD]:
             value = read_block(x, offsets, inside, near, ragged, PACK).to(wide)
             if WANT[MAX]:
                 result += tl.where(_hits(value, top), to_top, 0)
@@ -304,6 +335,8 @@ def spread_kernel(
                 result += slope * (value - pivot - centre)
             if WANT[SUMEXP]:
                 result += scale * tl.exp(value - _finite(top))
+            if WANT[PROD]:
+                result += tl.where(zero_count == (value == 0).to(wide), product / tl.where(value == 0, 1, value), 0)
             if WANT[DOT]:
                 result += value * (read_block(weight, offsets, inside, near, ragged, PACK).to(wide) - dot)
         tl.store(out + offsets, tl.where(real, result, 0).to(out.dtype.element_ty), inside)
