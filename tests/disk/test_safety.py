@@ -1,11 +1,13 @@
 """Writing is safe whoever calls and whatever else uses the files, and never changes a value."""
 
+import dataclasses
 import errno
 import os
 import pickle
 import shutil
 import stat
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
@@ -116,6 +118,28 @@ def test_a_source_that_fills_one_buffer_again(wrap, tmp_path):
     for pack in (GraphBatch.from_pyg, collate, lambda source: write(tmp_path, source, overwrite=True)):
         for source in (dataset, map(dataset.__getitem__, range(3))):
             assert [innermost(graph.v) for graph in pack(source).to_data_list()] == [0, 1, 2]
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Record:
+    inner: object
+
+
+class Plain:
+    def __init__(self, inner):
+        self.inner, self.itself, self.lock = inner, self, threading.Lock()
+
+
+@pytest.mark.parametrize("kind", [SimpleNamespace, Record, Plain])
+def test_a_buffer_within_an_object(kind):
+    graphs = GraphBatch.from_pyg(Refilled(lambda buffer: Data(v=kind(inner=[kind(inner=buffer)]), num_nodes=1)))
+    assert [graph.v.inner[0].inner.item() for graph in graphs.to_data_list()] == [0, 1, 2]
+
+
+def test_objects_that_are_not_copied():
+    for value in (threading.Lock(), Plain({"word": 1}), torch.nn.Linear(1, 1), Record({threading.Lock()}), np):
+        graphs = GraphBatch.from_pyg(Data(v=value, num_nodes=1) for _ in range(2))
+        assert all(graph.v is value for graph in graphs.to_data_list())
 
 
 @pytest.mark.parametrize(
