@@ -19,6 +19,7 @@ from tdgraph.loading.fetch import Run
 
 MAX_DRAWS = 4096  # states of up to 5 kB. A sampler needs one for each batch if it and the model draw in turns.
 _DRAW_ONCE = (SubsetRandomSampler, WeightedRandomSampler)
+_READABLE = {type(iter(each)) for each in ([0], (0,), range(1), np.empty(1))}  # iterators that can be copied
 
 
 class Variable(NamedTuple):
@@ -60,10 +61,16 @@ GLOBAL = {
 }
 
 
-def _own_variables(sampler: Any, path: str = "") -> Iterator[tuple[str, Variable]]:
-    """Those among the attributes of `sampler`, and of the samplers that it wraps."""
+def _attributes(sampler: Any, path: str = "") -> Iterator[tuple[str, Any, str, Any]]:
+    """The path, owner, name and value of each attribute of `sampler`, and of the samplers that it wraps."""
     for name, value in getattr(sampler, "__dict__", {}).items():
-        where = f"{path}.{name}"
+        yield (where := f"{path}.{name}"), sampler, name, value
+        if "sampler" in (name + type(value).__name__).lower() and where.count(".") < 5:
+            yield from _attributes(value, where)
+
+
+def _own_variables(sampler: Any) -> Iterator[tuple[str, Variable]]:
+    for where, owner, name, value in _attributes(sampler):
         if isinstance(value, torch.Generator) and value is not torch.default_generator:
             yield where, _torch_variable(value)
         elif isinstance(value, np.random.Generator):
@@ -73,9 +80,54 @@ def _own_variables(sampler: Any, path: str = "") -> Iterator[tuple[str, Variable
         elif type(value) is random.Random:
             yield where, Variable(value.getstate, value.setstate)
         elif type(value) is int and "epoch" in name:
-            yield where, _attribute(sampler, name)
-        elif "sampler" in (name + type(value).__name__).lower() and where.count(".") < 5:
-            yield from _own_variables(value, where)
+            yield where, _attribute(owner, name)
+
+
+def _numbers(owner: Any, name: str) -> Variable:
+    def get() -> Any:
+        value = getattr(owner, name, None)
+        return value.tolist() if isinstance(value, (np.ndarray, torch.Tensor)) else copy.copy(value)
+
+    def put(value: Any) -> None:
+        old = getattr(owner, name)
+        if isinstance(old, (np.ndarray, torch.Tensor)):
+            value = np.array(value, old.dtype) if isinstance(old, np.ndarray) else old.new_tensor(value)
+        setattr(owner, name, copy.copy(value))
+
+    return Variable(get, put)
+
+
+def _own_numbers(sampler: Any) -> Iterator[tuple[str, Variable]]:
+    """Counters and lists of indices, which a sampler may change as it runs. torch's own never do."""
+    for where, owner, name, value in _attributes(sampler):
+        if isinstance(value, (np.ndarray, torch.Tensor)) and value.ndim == 1:
+            value = value[:1].tolist()
+        first = value[0] if type(value) is list and value else value
+        if type(first) is int and not type(owner).__module__.startswith("torch."):
+            yield where, _numbers(owner, name)
+
+
+class _Tap:
+    """It keeps the iterator of a sampler, which torch's `BatchSampler` would hide."""
+
+    def __init__(self, sampler: Any) -> None:
+        self.sampler = sampler
+        self.items: Any = None
+
+    def __iter__(self) -> Iterator[Any]:
+        self.items = iter(self.sampler)
+        return self.items  # type: ignore[no-any-return]
+
+
+def _rest(iterator: Any, sampler: Any, taken: int) -> list[Any] | None:
+    """What `iterator` has yet to give, if it runs over a list, or yields from one that completes the epoch."""
+    if type(iterator) in _READABLE:
+        return list(copy.copy(iterator))
+    if type(inner := getattr(iterator, "gi_yieldfrom", None)) in _READABLE:
+        rest = list(copy.copy(inner))  # type: ignore[arg-type]
+        with contextlib.suppress(TypeError, ValueError, NotImplementedError):
+            return rest if taken + len(rest) == len(sampler) else None
+    return None
 
 
 class Recording:
@@ -90,6 +142,10 @@ class Recording:
     def __init__(self, batch_sampler: Iterable[Any], saved: dict[str, Any] | None = None) -> None:
         self._sampler, self._saved = batch_sampler, saved
         self._own = dict(_own_variables(batch_sampler))
+        # These are too long to look at for each batch, and are saved only if they have changed.
+        self._numbers = dict(_own_numbers(batch_sampler))
+        self._at_start = {name: each.get() for name, each in self._numbers.items()}
+        self._tap: _Tap | None = None
         self._variables = self._watched = {**GLOBAL, **self._own}
         self._draws: list[tuple[int, str, Any]] = []  # what a variable held before a step, where that is news
         self._left: dict[str, Any] = {}  # what each held after the latest step that changed it
@@ -97,7 +153,14 @@ class Recording:
         # Where the user has not restored a global generator, the sampler goes on with its saved state, apart.
         now = saved["now"] if saved else {}
         self._apart = {name: now[name] for name, each in GLOBAL.items() if name in now and each.get() != now[name]}
-        self._batches: Iterator[Any] = iter(()) if saved else self._record(functools.partial(iter, batch_sampler))
+        self._batches: Iterator[Any] = iter(()) if saved else self._record(self._open)
+
+    def _open(self) -> Iterator[Any]:
+        sampler = self._sampler
+        if type(sampler) is not BatchSampler:
+            return iter(sampler)
+        self._tap = _Tap(sampler.sampler)
+        return iter(BatchSampler(self._tap, sampler.batch_size, sampler.drop_last))
 
     def __iter__(self) -> Recording:
         return self
@@ -159,13 +222,25 @@ class Recording:
         finally:
             self._restore(before)
 
+    @property
+    def is_a_list(self) -> bool:
+        return type(self._batches) is type(iter([]))
+
     def peek(self) -> list[Any] | None:
-        """The batches to come, if the sampler gave them as a list."""
-        return list(copy.copy(self._batches)) if type(self._batches) is type(iter([])) else None
+        """The batches to come, if they can be read without running the sampler."""
+        sampler: Any = self._sampler
+        if self._tap is None:
+            return _rest(self._batches, sampler, self._step)
+        items = _rest(self._tap.items, sampler.sampler, self._step * sampler.batch_size)
+        return None if items is None else list(BatchSampler(items, sampler.batch_size, sampler.drop_last))
 
     def state(self) -> dict[str, Any]:
         now = {name: each.get() for name, each in self._variables.items() if name in self._watched or name in self._own}
-        return {"steps": self._step, "draws": list(self._draws), "now": now | self._apart, "checksum": self._checksum}
+        changed = {
+            name: (then, value) for name, then in self._at_start.items() if (value := self._numbers[name].get()) != then
+        }
+        place = {"steps": self._step, "checksum": self._checksum}
+        return {**place, "draws": list(self._draws), "now": now | self._apart, "changed": changed}
 
     def replay(self) -> tuple[list[Any], bool]:
         """Run the sampler to where it was. Returns its batches so far, and whether they are those of then."""
@@ -174,13 +249,20 @@ class Recording:
         values: dict[int, dict[str, Any]] = {}
         for step, name, value in saved["draws"]:
             values.setdefault(step, {})[name] = value
+        changed = {name: pair for name, pair in saved.get("changed", {}).items() if name in self._numbers}
+        for name, (then, _) in changed.items():
+            self._numbers[name].set(then)
+            self._at_start[name] = then
         with self._preserved(GLOBAL), contextlib.suppress(StopIteration):
             self._restore(values.get(-1, {}))
-            self._batches = iter(self._sampler)
+            self._batches = self._open()
             for step in range(saved["steps"]):
                 self._restore(values.get(step, {}))
                 batches.append(self._take())
         self._restore({name: value for name, value in saved["now"].items() if name not in GLOBAL})
+        for name, (_, value) in changed.items():
+            if self._numbers[name].get() != value:  # else the running sampler keeps its own list
+                self._numbers[name].set(value)
         self._step, self._draws = len(batches), list(saved["draws"])
         if batches:
             self._watch_what_was_used()

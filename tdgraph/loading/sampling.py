@@ -4,7 +4,8 @@ What is left of an epoch is a *remainder*, a dict in one of three forms:
 
     next, outstanding       places, for a sampler that gives the same batches each time, on every rank
     items, sizes            the batches themselves, where they are known already
-    the first, and replay   places, and a `Recording` of any other sampler
+    the first, and replay   places, and a `Recording` of any other sampler. In case that does not repeat, also the
+                            batches that are `coming`, if they can be read, or else those that were `seen`
 """
 
 from __future__ import annotations
@@ -176,7 +177,12 @@ class _Recorded:
 
     def _replay(self) -> int:
         resume, (batches, is_same) = self.resume, self.recording.replay()
-        if not is_same and resume.get("seen") is not None:
+        if resume.get("coming") is not None:
+            again = [batches[place] for place in resume["outstanding"] if place < len(batches)]
+            coming, now = _listed(resume["coming"]), self.recording.peek()
+            if not is_same or now is None or list(map(list, [*again, *now])) != coming:
+                self.instead = _Listed(self.batch_sampler, coming)
+        elif not is_same and resume.get("seen") is not None:
             self.instead = _Listed(self.batch_sampler, self._unseen([*batches, *self.recording], resume["seen"]))
         elif not is_same:
             warn_of_whole_epoch()
@@ -207,13 +213,20 @@ class _Recorded:
     def remainder(self, outstanding: Outstanding) -> Remainder | None:
         if self.resume or self.instead is not None:
             return dict(self.resume) if self.instead is None else self.instead.remainder(outstanding)
-        coming = self.recording.peek()
-        if coming is not None and (listing := _listing([*outstanding.values(), *self.again.values(), *coming])):
-            return listing
+        rest = self.recording.peek()
+        coming = None if rest is None else _listing([*outstanding.values(), *self.again.values(), *rest])
+        if coming is not None and self.recording.is_a_list:
+            return coming
         replay, waiting = self.recording.state(), {*outstanding, *self.again}
-        taken = self.taken
+        taken = None if coming else self.taken
         seen = None if taken is None else _listing(items for at, items in enumerate(taken) if at not in waiting)
-        return {"next": replay["steps"], "outstanding": sorted(waiting), "replay": replay, "seen": seen}
+        return {
+            "next": replay["steps"],
+            "outstanding": sorted(waiting),
+            "replay": replay,
+            "coming": coming,
+            "seen": seen,
+        }
 
 
 def warn_of_whole_epoch() -> None:
