@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 import warnings
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sized
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,7 @@ import torch.distributed as distributed
 from torch.utils.data import IterableDataset, Sampler
 
 from tdgraph import kernels
+from tdgraph.internals.frameworks import torchdata_position
 from tdgraph.loading.collater import leaves
 from tdgraph.loading.packed_batch import PackedBatch
 from tdgraph.loading.sources import NotPacked, Resolver, Stamp, stamp_of
@@ -37,7 +38,11 @@ class BudgetSampler(Sampler[list[int]]):
         skip_too_big: leave out graphs that alone exceed a limit, with one warning, instead of raising.
     """
 
-    _dataset: Any = None
+    _dataset: Any = None  # a pickle has only its sizes
+    _served: Any = None  # the data set of the loader, which may be another of as many graphs
+    _count: int | None = None  # of graphs, with those that are too big
+    _unskipped: np.ndarray | None = None  # the sizes of them all, if some are too big
+    _sizes: np.ndarray
     _stamp: Stamp | None = None  # of the data set, when its sizes were read
     _settings: Any = None
     _checksum: int | None = None
@@ -70,11 +75,20 @@ class BudgetSampler(Sampler[list[int]]):
         self._refresh()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_stamp": None}
+        self._refresh()
+        return {**self.__dict__, "_stamp": None, "_dataset": None, "_served": None}
+
+    def _is_detached(self) -> bool:
+        """Whether the data set is gone, or no longer stands for the loader's. The sizes that were read then hold."""
+        if self._dataset is None:
+            return True
+        if self._count in (None, count := len(self._dataset)):
+            return False
+        return len(self._served) == self._count if isinstance(self._served, Sized) else count == 0
 
     def _refresh(self) -> None:
         """Forget what was planned, if the sizes of the graphs or the settings have changed since."""
-        if self._dataset is None:  # it was pickled by version 0.1.0
+        if self._dataset is None and self._count is None:  # it was pickled by version 0.1.0
             return
         limits = {"max_nodes": self.max_nodes, "max_edges": self.max_edges, "max_graphs": self.max_graphs}
         if all(limit is None for limit in limits.values()):
@@ -82,15 +96,20 @@ class BudgetSampler(Sampler[list[int]]):
         for name, limit in limits.items():
             if limit is not None and not (hasattr(limit, "__index__") and limit >= 1):
                 raise ValueError(f"{name} must be a whole number of at least 1, not {limit!r}")
-        stamp, settings = stamp_of(self._dataset, self._resolver), (limits, self.shuffle, self.seed)
+        stamp = None if self._is_detached() else stamp_of(self._dataset, self._resolver)
+        settings = limits, self.shuffle, self.seed
         if stamp == self._stamp and settings == self._settings:
             return
-        sizes = _read_sizes(self._dataset, self._resolver)
+        if stamp is None:
+            sizes = self._sizes.astype(np.int64) if self._unskipped is None else self._unskipped
+        else:
+            sizes = _read_sizes(self._dataset, self._resolver)
         checksum = zlib.crc32(sizes.reshape(-1).data)
         if (checksum, settings) != (self._checksum, self._settings):
             self._settings = None
             self._limits = tuple(UNLIMITED if each is None else min(int(each), UNLIMITED) for each in limits.values())
             self._sizes, self._kept = self._drop_too_big(sizes, self._skip)
+            self._count, self._unskipped = len(sizes), None if self._kept is None else sizes
             self._survey = self._first = self._latest = None
         self._stamp, self._settings, self._checksum = stamp, settings, checksum
 
@@ -173,8 +192,8 @@ class BudgetSampler(Sampler[list[int]]):
             )
         return min(steps, count // replicas * replicas)
 
-    def _plan(self) -> tuple[np.ndarray, np.ndarray]:
-        steps, epoch = self._steps(), self.epoch * self.shuffle
+    def _plan(self, epoch: int) -> tuple[np.ndarray, np.ndarray]:
+        steps, epoch = self._steps(), epoch * self.shuffle
         if self._latest is not None and self._latest[0] == (epoch, steps, self.num_replicas):
             return self._latest[1:]
         first, self._first = self._first if epoch == 0 else None, None
@@ -194,16 +213,43 @@ class BudgetSampler(Sampler[list[int]]):
         return self._steps() // self.num_replicas
 
     def __iter__(self) -> Iterator[list[int]]:
-        return self._batches(self.rank, self.num_replicas)
+        # torchdata skips nothing for an iterator with a state, even if its checkpoint, of version 0.1.0, has none.
+        return _Pass(self, self.rank, self.num_replicas, torchdata_position())
 
-    def _batches(self, first: int, step: int) -> Iterator[list[int]]:
-        order, cuts = self._plan()
-        return (order[cuts[at] : cuts[at + 1]].tolist() for at in range(first, len(cuts) - 1, step))
+
+class _Pass(Iterator[list[int]]):
+    """Every `step`th batch of an epoch, from `first`. torchdata's `StatefulDataLoader` saves and loads its state."""
+
+    def __init__(self, sampler: BudgetSampler, first: int, step: int, taken: int = 0) -> None:
+        self.sampler, self.first, self.step = sampler, first, step
+        self.load_state_dict({"epoch": sampler.epoch, "taken": taken})
+
+    def __iter__(self) -> Iterator[list[int]]:
+        return self.batches
+
+    def __next__(self) -> list[int]:
+        return next(self.batches)
+
+    def state_dict(self) -> dict[str, int]:
+        return {"epoch": self.epoch, "taken": self.total - operator.length_hint(self.left)}
+
+    def load_state_dict(self, state: dict[str, int]) -> None:
+        """The sampler keeps its own epoch: after a state from the end of one, the user has already set the next."""
+        order, cuts = self.sampler._plan(state["epoch"])
+        places = range(self.first, len(cuts) - 1, self.step)
+        self.epoch, self.total, self.left = state["epoch"], len(places), iter(places[state["taken"] :])
+        self.batches = (order[cuts[at] : cuts[at + 1]].tolist() for at in self.left)
 
 
 def batches_of_all_ranks(sampler: BudgetSampler) -> Iterator[list[int]]:
     """Those of rank 0, rank 1 and so on, in turn."""
-    return sampler._batches(0, 1)
+    return _Pass(sampler, 0, 1).batches
+
+
+def serve(sampler: Any, dataset: Any) -> None:
+    """A loader tells its batch sampler which data set the batches are for."""
+    if isinstance(sampler, BudgetSampler):
+        sampler._served = dataset
 
 
 def sizes_checksum(sampler: BudgetSampler) -> int | None:

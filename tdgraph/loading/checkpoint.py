@@ -31,19 +31,39 @@ class Progress:
 
     def __init__(self, iterator: Any, tickets: Tickets | None, delivered: int) -> None:
         self.iterator, self.tickets, self.delivered = weakref.ref(iterator), tickets, delivered
-        self.has_ended = False
+        self.first, self.has_ended = delivered, False
+
+    @property
+    def is_held(self) -> bool:
+        return self.iterator() is not None
+
+    @property
+    def is_a_look(self) -> bool:
+        return self.delivered - self.first <= 1
 
 
-def _under_way(loader: Any) -> Progress | None:
-    """The pass that was used last; or the one that it interrupted, if that alone can still go on."""
+def turn_to(loader: Any, progress: Progress) -> None:
+    """Make `progress` the pass that was used last."""
+    others = (loader._latest, *(loader._earlier or ()))
+    loader._earlier = [each for each in others if each is not None and each is not progress and each.is_held]
+    loader._latest = progress
+
+
+def _under_way(loader: Any, by_lightning: bool) -> Progress | None:
+    """The pass that was used last. If that is over, or was a look and is dropped, the one that it interrupted."""
     total = length(loader)  # trainers stop at the last batch, and move on
-    passes = [
-        each
-        for each in (loader._latest, loader._interrupted)
-        if each is not None and not each.has_ended and (each.tickets is None or total is None or each.delivered < total)
-    ]
-    held = [each for each in passes if each.iterator() is not None]
-    return held[0] if held else loader._latest if loader._latest in passes else None
+
+    def goes_on(each: Progress) -> bool:
+        return not each.has_ended and (each.tickets is None or total is None or each.delivered < total)
+
+    if by_lightning and loader._trained is not None:
+        return loader._trained if goes_on(loader._trained) else None
+    latest = loader._latest if loader._latest is not None and goes_on(loader._latest) else None
+    if latest is not None and (latest.is_held or not latest.is_a_look):
+        return latest
+    return next(
+        (each for each in loader._earlier or () if goes_on(each) and each.is_held and not each.is_a_look), latest
+    )
 
 
 def _identity(loader: Any) -> dict[str, Any]:
@@ -95,7 +115,7 @@ def save(loader: Any) -> dict[str, Any]:
 
 def _own_state(loader: Any, by_lightning: bool) -> dict[str, Any]:
     state = {"version": VERSION, "order": _identity(loader), "started": loader._inner is not None}
-    if (progress := _under_way(loader)) is not None:
+    if (progress := _under_way(loader, by_lightning)) is not None:
         # Lightning holds one batch in reserve from a loader that has no length.
         reserve = by_lightning and length(loader) is None and progress.delivered > 0
         remainder = progress.tickets and progress.tickets.remainder(with_latest=reserve)
@@ -156,7 +176,7 @@ def _for_this_rank(state: Mapping[str, Any], is_own: bool) -> dict[str, Any]:
         return remainder  # type: ignore[no-any-return]
     place = {"next": state["delivered"], "outstanding": []}
     if "replay" in remainder:
-        place = {**remainder, "replay": {**remainder["replay"], "checksum": None}}
+        place = {**remainder, "coming": None, "replay": {**remainder["replay"], "checksum": None, "changed": {}}}
     if state["delivered"] and ("replay" not in remainder or remainder["replay"]["draws"]):
         warnings.warn(
             f"The state does not tell this rank's own order, so the loader skips {state['delivered']} batches of its "

@@ -10,10 +10,11 @@ import torch
 from torch.utils.data import DataLoader as TorchLoader
 from torch.utils.data import IterableDataset
 
+from tdgraph.internals.frameworks import lightning_fetches_to_train
 from tdgraph.internals.torch import set_workers_of, workers_of
 from tdgraph.loading import checkpoint
-from tdgraph.loading.accelerate import ShownToAccelerate
-from tdgraph.loading.budget import BudgetSampler, advance, check_batch, count_use
+from tdgraph.loading.accelerate import ShownToAccelerate, original
+from tdgraph.loading.budget import BudgetSampler, advance, check_batch, count_use, serve
 from tdgraph.loading.checkpoint import Progress, side_generator
 from tdgraph.loading.collater import Collater, PygCollater
 from tdgraph.loading.fetch import Fetcher, Gather, StreamPacker, start_worker, unchanged
@@ -23,7 +24,7 @@ from tdgraph.loading.sources import NotPacked, Resolver
 from tdgraph.packed.field import Fields
 from tdgraph.packed.pad import Padding
 
-_NOT_RUNNING = dict.fromkeys(("_inner", "_latest", "_interrupted", "_shown"))
+_NOT_RUNNING = dict.fromkeys(("_inner", "_latest", "_earlier", "_trained", "_shown"))
 
 
 class DataLoader(TorchLoader):  # type: ignore[type-arg]
@@ -42,7 +43,8 @@ class DataLoader(TorchLoader):  # type: ignore[type-arg]
     dataset, batch_sampler, collate_fn = ShownToAccelerate(), ShownToAccelerate(), ShownToAccelerate()  # type: ignore
     _inner: Any  # torch's loader of the latest epoch
     _latest: Progress | None  # of the pass that was used last
-    _interrupted: Progress | None  # of the one before it
+    _earlier: list[Progress] | None  # of those before it that may go on, the latest first
+    _trained: Progress | None  # of the latest that Lightning trained on
 
     def __init__(
         self,
@@ -74,12 +76,13 @@ class DataLoader(TorchLoader):  # type: ignore[type-arg]
         self.device, self.pad_to, self.batch_transform = device, pad_to, batch_transform
         padding, exclude = None if pad_to is None else Padding(**pad_to), tuple(exclude_keys or ())
         self._collater = Collater(tuple(follow_batch or ()), exclude, output == "pyg", fields, padding)
-        collate_fn = kwargs.pop("collate_fn", None)
+        dataset, collate_fn = original(dataset), original(kwargs.pop("collate_fn", None))
         if collate_fn is None or type(collate_fn) in (Collater, PygCollater):
             collate_fn = self._collater
         elif output != "pyg" or fields or pad_to is not None or follow_batch or exclude_keys:
             raise ValueError("With a collate_fn, follow_batch, exclude_keys, output, fields and pad_to have no effect")
         super().__init__(dataset, batch_size, shuffle, collate_fn=collate_fn, **kwargs)
+        serve(self.batch_sampler, dataset)
         self._resolver = Resolver(fields, exclude)
         self.__dict__.update(_NOT_RUNNING)
         self._loaded: dict[str, Any] | None = None
@@ -171,7 +174,8 @@ class _Epoch:
     def __init__(self, loader: DataLoader, state: Mapping[str, Any]) -> None:
         self.loader, self.finish = loader, Finisher(loader)
         self.budget = loader.batch_sampler if isinstance(loader.batch_sampler, BudgetSampler) else None
-        loader._interrupted = loader._latest
+        self.trains = lightning_fetches_to_train()
+        serve(self.budget, loader.dataset)
         self._start(state)
 
     def _start(self, state: Mapping[str, Any]) -> None:
@@ -188,7 +192,10 @@ class _Epoch:
         if isinstance(self.inner.batch_sampler, Turn):
             self.tickets = Tickets(loader.batch_sampler, length(loader.dataset) or 0, remainder or {})
         self._connect()
-        self.progress = loader._latest = Progress(self, self.tickets, 0 if remainder is None else state["delivered"])
+        self.progress = Progress(self, self.tickets, 0 if remainder is None else state["delivered"])
+        checkpoint.turn_to(loader, self.progress)
+        if self.trains:
+            loader._trained = self.progress
 
     def _connect(self) -> None:
         inner = self.inner
@@ -210,7 +217,7 @@ class _Epoch:
 
     def _take_turn(self) -> None:
         """Another pass has run since this one's last batch, perhaps on the same workers."""
-        self.loader._interrupted, self.loader._latest = self.loader._latest, self.progress
+        checkpoint.turn_to(self.loader, self.progress)
         if self.tickets is not None and self.inner.batch_sampler.tickets is not self.tickets:
             self._connect()
 

@@ -1,4 +1,5 @@
 import itertools
+import pickle
 import random
 
 import numpy as np
@@ -150,6 +151,25 @@ def test_the_plan_follows_the_graphs_and_the_settings(source):
             list(sampler)
     sampler.max_nodes, sampler.shuffle, sampler.seed = 7, True, 5
     assert list(sampler) == list(BudgetSampler(dataset, max_nodes=7, shuffle=True, seed=5))
+
+
+def test_a_pickle_holds_the_sizes_and_not_the_graphs():
+    sampler = BudgetSampler(InMemory([A(big=torch.ones(2, 10_000))] * 6, lambda graph: graph), max_nodes=4)
+    assert len(pickle.dumps(sampler)) < 2000
+    copied = pickle.loads(pickle.dumps(sampler))
+    assert list(copied) == list(sampler)
+    copied.max_nodes = 6
+    assert list(copied) == [[0, 1, 2], [3, 4, 5]]
+
+
+def test_a_list_that_only_gave_the_sizes_may_be_emptied():
+    sizes = [A()] * 6
+    alone, loader = BudgetSampler(sizes, 4), DataLoader([A()] * 6, batch_sampler=BudgetSampler(sizes, 4))
+    own = DataLoader(sizes, batch_sampler=BudgetSampler(sizes, 4))
+    del sizes[2:]
+    assert (len(list(loader)), len(list(own))) == (3, 1)
+    sizes.clear()
+    assert len(list(loader)) == len(list(alone)) == 3
 
 
 def test_a_graph_that_grows_in_place_is_noticed():

@@ -1,5 +1,6 @@
 """Under Lightning, Accelerate and torchdata, every option holds or the user is told. Two ranks: test_distributed.py."""
 
+import copy
 import itertools
 import multiprocessing
 
@@ -8,7 +9,10 @@ import pytest
 import torch
 from accelerate import Accelerator
 from accelerate.data_loader import prepare_data_loader, skip_first_batches
+from lightning.pytorch.callbacks import ModelCheckpoint
+from torch.utils.data import Subset
 from torch_geometric.data import Batch
+from torch_geometric.loader import DataLoader as PygLoader
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 from tdgraph import BudgetSampler, DataLoader, Field, collate
@@ -65,6 +69,44 @@ def test_accelerate_with_workers_tells_where_the_transform_runs(prepare):
     assert [batch.x.sum() for batch in prepared] == [126]
 
 
+def test_skipping_batches_of_a_loader_that_was_not_prepared():
+    for graphs in ([A(), B()], collate([A(), B()])):
+        skipped = skip_first_batches(DataLoader(graphs, 1, batch_transform=doubled), 1)
+        assert [batch.x.sum() for batch in skipped] == [120]
+    assert [batch.x.sum() for batch in skip_first_batches(DataLoader(Stream(), 9, batch_transform=doubled))] == [144]
+
+
+@pytest.mark.parametrize("source", [list, InMemory, collate])
+def test_the_parts_of_a_prepared_loader_serve_elsewhere(source, prepare):
+    prepared = prepare(DataLoader(source([A(), B()]), 1, batch_transform=doubled))
+    dataset, collate_fn = prepared.dataset, prepared.collate_fn
+    loaders = [
+        DataLoader(dataset, 2, collate_fn=collate_fn),
+        DataLoader(Subset(dataset, [1, 0]), 2),
+        torch.utils.data.DataLoader(Subset(dataset, [1, 0]), 2, collate_fn=collate_fn),
+        [collate_fn([A(), B()])],
+        *([] if source is collate else [PygLoader(dataset, 2)]),
+    ]
+    assert [batch.x.sum() for loader in loaders for batch in loader] == [63] * len(loaders)
+
+
+def test_accelerate_resumes_a_budget_in_its_epoch():
+    dataset = InMemory(molecules(40))
+
+    def make(**options):
+        loader = DataLoader(dataset, batch_sampler=BudgetSampler(dataset, 20, shuffle=True))
+        return prepare_data_loader(loader, use_stateful_dataloader=True, **options)
+
+    loader, resumed = make(), make()
+    list(loader)
+    batches = iter(loader)
+    next(batches)
+    resumed.load_state_dict(loader.state_dict())
+    assert labels(resumed) == labels(batches) != []
+    with pytest.warns(UserWarning, match="leaves out the epoch"):
+        make(num_processes=2, process_index=0)
+
+
 def test_accelerate_deals_a_budget_out_once(prepare):
     dataset = InMemory(molecules(40))
     loader = DataLoader(dataset, batch_sampler=BudgetSampler(dataset, 20, shuffle=True))
@@ -105,6 +147,40 @@ def test_lightning_resumes_a_sampler_without_a_length(tmp_path):
         lambda: DataLoader(chains(), batch_sampler=Pairs()), tmp_path, 8, every_n_train_steps=8
     )
     assert resumed[1] == whole[1][2:]
+
+
+@pytest.mark.parametrize(("step", "limit"), [(1, 1.0), (2, 2), (6, 2)])
+def test_lightning_with_one_loader_for_training_and_validation(step, limit, tmp_path):
+    def run(checkpoint=None, **options):
+        loader = DataLoader(chains(), 5)
+        return fit(loader, checkpoint, loader, val_check_interval=1, limit_val_batches=limit, **options).epochs()
+
+    saver = ModelCheckpoint(
+        tmp_path, "{step}", auto_insert_metric_name=False, save_top_k=-1, save_on_train_epoch_end=False
+    )
+    whole, resumed = run(callbacks=[saver]), run(tmp_path / f"{step}.ckpt")
+    assert [*itertools.chain(*resumed.values())] == [*itertools.chain(*whole.values())][step:]
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_torchdata_resumes_a_budget_in_its_epoch(workers):
+    graphs = collate(molecules(40))
+
+    def make(epoch, state=None):
+        sampler = BudgetSampler(graphs, 20, shuffle=True)
+        sampler.set_epoch(epoch)
+        loader = StatefulDataLoader(graphs, batch_sampler=sampler, collate_fn=collate, num_workers=workers)
+        loader.load_state_dict(state or {})
+        return loader
+
+    loader = make(2)
+    batches = iter(loader)
+    next(batches)
+    state, rest = copy.deepcopy(loader.state_dict()), labels(batches)
+    assert labels(make(0, copy.deepcopy(state))) == rest != []
+    assert labels(make(3, loader.state_dict())) == labels(make(3))
+    (state["_snapshot"]["_main_snapshot"] if workers else state)["_sampler_iter_state"] = None  # as with version 0.1.0
+    assert labels(make(2, state)) == rest
 
 
 @pytest.mark.parametrize("workers", [0, 1])

@@ -285,13 +285,14 @@ def test_a_sampler_that_cannot_be_repeated():
 
 @pytest.mark.parametrize("order", ORDERS)
 @pytest.mark.parametrize("workers", [{}, {"num_workers": 1, "persistent_workers": True}])
-@pytest.mark.parametrize("after", [0, 1])
-def test_a_second_pass_in_between(order, workers, after):
+@pytest.mark.parametrize(("before", "passes", "after"), [(1, 1, 1), (2, 2, 0)])
+def test_other_passes_in_between(order, workers, before, passes, after):
     dataset = InMemory(molecules(30))
     loader, resumed = (DataLoader(dataset, **ORDERS[order](dataset), **workers) for _ in range(2))
     batches = iter(loader)
-    seen = labels([next(batches)])
-    list(loader)
+    seen = labels(itertools.islice(batches, before))
+    for _ in range(passes):
+        list(loader)
     seen += labels(itertools.islice(batches, after))
     resumed.load_state_dict(saved(loader.state_dict()))
     rest = labels(batches)
@@ -303,11 +304,79 @@ def test_a_second_pass_in_between(order, workers, after):
 def test_a_look_at_one_batch_is_not_the_epoch():
     loader = DataLoader(molecules(), 2)
     batches = iter(loader)
-    next(batches), next(batches), next(iter(loader))
+    next(batches), next(batches), list(loader), next(iter(loader))
     assert loader.state_dict()["delivered"] == 2
     del batches
     list(loader)
     assert "delivered" not in loader.state_dict()
+
+
+def test_a_look_that_is_still_held_is_not_the_epoch():
+    loader = DataLoader(molecules(), 2)
+    look = iter(loader)
+    next(look), list(loader)
+    assert "delivered" not in loader.state_dict()
+    next(look), list(itertools.islice(loader, 3))  # either may be meant, and the later one is
+    assert loader.state_dict()["delivered"] == 3
+
+
+class Ordering:
+    """Its order depends on no generator that the loader can see."""
+
+    def __init__(self, order, give):
+        self.order, self.give, self.calls, self.items, self.array = order, give, 0, list(range(30)), np.arange(30)
+
+    def __len__(self):
+        return 30
+
+    def __iter__(self):
+        return self.give(self.order(self))
+
+    def in_place(self):
+        random.shuffle(self.items)
+        return self.items
+
+    def array_in_place(self):
+        np.random.shuffle(self.array)
+        return self.array
+
+    def counted(self):
+        self.calls += 1
+        return random.Random(self.calls).sample(range(30), 30)
+
+    def fresh(self):
+        return np.random.default_rng().choice(30, 30).tolist()
+
+
+def delegating(items):
+    yield from items
+
+
+def looping(items):
+    return (item for item in items)
+
+
+@pytest.mark.filterwarnings("error:The sampler does not repeat")
+@pytest.mark.parametrize(
+    ("order", "give"),
+    [
+        *itertools.product([Ordering.in_place, Ordering.array_in_place, Ordering.counted], [iter, looping]),
+        *itertools.product([Ordering.fresh], [iter, delegating]),
+    ],
+)
+@pytest.mark.parametrize("options", [{}, {"drop_last": True, "num_workers": 1}])
+def test_a_sampler_with_a_state_of_its_own(order, give, options):
+    dataset = InMemory(molecules(30))
+    loader, resumed, again = (DataLoader(dataset, 4, sampler=Ordering(order, give), **options) for _ in range(3))
+    list(loader)
+    batches = iter(loader)
+    next(batches)
+    resumed.load_state_dict(saved(loader.state_dict()))
+    expected = labels(batches)
+    assert labels(itertools.islice(resumed, 2)) == expected[:2]
+    again.load_state_dict(saved(resumed.state_dict()))
+    assert labels(again) == expected[2:]
+    assert order is not Ordering.counted or labels(again) == labels(loader)
 
 
 def test_the_state_of_another_rank():
