@@ -3,6 +3,11 @@ import os
 import random
 
 import pytest
+
+# Tests that run side by side get a core each. torch reads this as it is imported, and so does each subprocess.
+if "PYTEST_XDIST_WORKER" in os.environ:
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
+
 import torch
 
 # Triton reads this when a kernel is defined, so it is set before anything imports one.

@@ -147,6 +147,9 @@ class Recording:
         self._at_start = {name: each.get() for name, each in self._numbers.items()}
         self._tap: _Tap | None = None
         self._variables = self._watched = {**GLOBAL, **self._own}
+        self._draws_once = type(batch_sampler) is BatchSampler and type(batch_sampler.sampler) in _DRAW_ONCE
+        if self._draws_once:
+            self._watched = {"torch": GLOBAL["torch"], **self._own}
         self._draws: list[tuple[int, str, Any]] = []  # what a variable held before a step, where that is news
         self._left: dict[str, Any] = {}  # what each held after the latest step that changed it
         self._step, self._checksum = -1, 0
@@ -206,8 +209,7 @@ class Recording:
 
     def _watch_what_was_used(self) -> None:
         """Looking at every generator would slow each batch. One that is first used later fails the checksum."""
-        sampler = self._sampler.sampler if type(self._sampler) is BatchSampler else None
-        used = () if type(sampler) in _DRAW_ONCE else self._draws
+        used = () if self._draws_once else self._draws
         self._watched = {name: self._variables[name] for _, name, _ in used if name in self._variables}
 
     def _restore(self, values: dict[str, Any]) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tdgraph.internals.torch import is_plain_eager
+from tdgraph.internals.torch import is_batched, is_plain_eager, is_traced, is_transformed
 
 FLOATS = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
 _INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool)
@@ -28,6 +28,11 @@ def is_ordinary(values: Any, ptr: Any) -> bool:
         and ptr.shape[0] > 0
         and (ptr.is_cpu if values.is_cpu else values.device == ptr.device)
     )
+
+
+def is_first_derivative(grad: Tensor) -> bool:
+    """Whether this is an eager backward pass that builds no graph."""
+    return not (torch.is_grad_enabled() or is_traced(grad) or is_transformed() or is_batched(grad))
 
 
 def needs_grad(x: Tensor) -> bool:

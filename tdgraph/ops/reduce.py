@@ -18,7 +18,7 @@ from tdgraph import kernels
 from tdgraph.internals.torch import bare_apply, is_batched, is_traced, is_transformed, needs_plain_ops
 from tdgraph.kernels.statistics import accumulator, kept_stats
 from tdgraph.ops.broadcast import broadcast_on_kernel
-from tdgraph.ops.checks import FLOATS, as_matrix, as_segments, is_ordinary, needs_grad
+from tdgraph.ops.checks import FLOATS, as_matrix, as_segments, is_first_derivative, is_ordinary, needs_grad
 from tdgraph.ops.rows import OffsetRows, Rows, TorchRows, exponentials, inside, lengths
 from tdgraph.ops.tracing import fx_leaf
 
@@ -44,7 +44,9 @@ def segment_reduce(values: Tensor, ptr: Tensor, reduce: str | Sequence[str] = "s
     if type(reduce) is str and is_ordinary(values, ptr):
         kernel = kernels.kernel_for("reduce", values)
         if kernel is not None and reduce in kernel.VARIANTS:
-            return _eager(values, ptr, (reduce,), kernel)[0]
+            if needs_grad(values):
+                return _apply(values, ptr, ((reduce,), kernel))
+            return kernel.forward(values, ptr, (reduce,), False)[0]
     asked = reduction_names(reduce)
     names = asked if len(asked) == 1 else tuple(name for name in FORMULAS if name in asked)
     x, ptr = as_segments(values, ptr)
@@ -208,17 +210,18 @@ def backward_rows(grads: Sequence[Tensor], ptr: Tensor, count: int) -> Rows | No
 def _on_kernel(x: Tensor, ptr: Tensor, names: tuple[str, ...]) -> Sequence[Tensor]:
     if is_traced(x):
         return reduce_op(x, ptr, " ".join(names), needs_grad(x))[: len(names)]
-    return _eager(x, ptr, names, kernels.kernel_for("reduce", x))
-
-
-def _eager(x: Tensor, ptr: Tensor, names: tuple[str, ...], kernel: Any) -> Sequence[Tensor]:
-    return _apply(x, ptr, (names, kernel)) if needs_grad(x) else kernel.forward(x, ptr, names, False)
+    kernel = kernels.kernel_for("reduce", x)
+    if not needs_grad(x):
+        return kernel.forward(x, ptr, names, False)
+    results = _apply(x, ptr, (names, kernel))
+    return (results,) if len(names) == 1 else results
 
 
 def _save(ctx: Any, x: Tensor, ptr: Tensor, names: tuple[str, ...], kept: Sequence[Tensor], kernel: Any) -> None:
     ctx.call = names, x.shape[0], kernel
     ctx.save_for_backward(ptr, x if kept else None, *kept)
-    ctx.set_materialize_grads(False)
+    if len(names) > 1 or kernel is None:
+        ctx.set_materialize_grads(False)
 
 
 def _backward(ctx: Any, grads: Sequence[Any]) -> Tensor | None:
@@ -230,6 +233,8 @@ def _backward(ctx: Any, grads: Sequence[Any]) -> Tensor | None:
             return None
         names, grads = tuple(used), list(used.values())
         kept = [stats[stat] for stat in kept_stats(names)]
+    elif kernel is not None and is_first_derivative(grads[0]):
+        return kernel.backward(x, ptr.contiguous(), names, kept, grads, count)
     if (rows := backward_rows(grads, ptr, count)) is not None:
         wide = accumulator(grads[0].dtype)
         first, *rest = (_formula_gradient(x, rows, name, grad.to(wide)) for name, grad in zip(names, grads))
@@ -250,11 +255,11 @@ def _formula_gradient(x: Tensor, rows: Rows, name: str, grad: Tensor) -> Tensor:
 
 class _Reduce(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, ptr: Tensor, call: Any) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, x: Tensor, ptr: Tensor, call: Any) -> Tensor | tuple[Tensor, ...]:
         names, kernel = call
         results = kernel.forward(x, ptr, names, True)
         _save(ctx, x, ptr, names, results[len(names) :], kernel)
-        return tuple(results[: len(names)])
+        return results[0] if len(names) == 1 else tuple(results[: len(names)])
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, None, None]:

@@ -53,7 +53,7 @@ def same(a: np.ndarray, b: np.ndarray) -> bool:
 
 
 def is_constant(lengths: np.ndarray) -> bool:
-    return bool((lengths == lengths[:1]).all())
+    return lengths.tobytes() == lengths[:1].tobytes() * len(lengths)
 
 
 def usual_level(key: Key, lengths: np.ndarray | None, row_shape: Sequence[int]) -> str:

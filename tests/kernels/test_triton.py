@@ -4,7 +4,6 @@ Their values are checked by the tests that take the `device` or `every_gather` f
 """
 
 import collections
-import functools
 import json
 import math
 import os
@@ -30,7 +29,6 @@ triton = pytest.importorskip("triton")
 SOURCES = sorted((Path(ops.__file__).parents[1] / "kernels" / "cuda").glob("[a-z]*.py"))
 
 
-@functools.cache
 def compiled_for(architecture):
     env = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     script = Path(__file__).with_name("compile_triton.py")
@@ -51,12 +49,12 @@ def test_every_kernel_compiles_well(architecture):
         assert not each["atomics"] and each["spilled"] <= (16 if each["job"] == "all" else 0), each
     for width in (1, 3, 64, 256):
         assert any(128 in each["loads"] for each in compiled if each["width"] == width and each["job"] == "sum")
+    assert_widths_of_one_alignment_share_their_kernels(compiled)
 
 
-@pytest.mark.parametrize("architecture", [80, 90])
-def test_widths_of_one_alignment_share_their_kernels(architecture):
+def assert_widths_of_one_alignment_share_their_kernels(compiled):
     hashes = collections.defaultdict(set)
-    for each in compiled_for(architecture):
+    for each in compiled:
         if each["job"] == "sum" and each["width"] >= 64:
             alignment = math.gcd(each["width"], 4)
             hashes[each["kernel"], alignment].add(each["hash"])

@@ -13,7 +13,7 @@ from torch_geometric.data import Batch, Data, Dataset, OnDiskDataset, TemporalDa
 from torch_geometric.loader import DataLoader as PygLoader
 
 from tdgraph import DataLoader, Field, GraphBatch, collate
-from tdgraph.loading import packed as packeds
+from tdgraph.loading import packed_batch
 from tdgraph.loading.packed_batch import PackedBatch
 from tests.graphs import (
     KINDS,
@@ -417,9 +417,9 @@ def test_the_default_device_does_not_move_the_loader():
 def test_copies_to_a_gpu_share_one_stream(monkeypatch):
     for name in ("Stream", "stream", "current_stream"):
         monkeypatch.setattr(torch.cuda, name, mock.MagicMock())
-    monkeypatch.setattr(packeds, "_copy_stream", functools.cache(packeds._copy_stream.__wrapped__))
+    monkeypatch.setattr(packed_batch, "_copy_stream", functools.cache(packed_batch._copy_stream.__wrapped__))
     for _ in range(3):
-        arrived = packeds._to_gpu(mock.MagicMock(), torch.device("cuda", 0))
+        arrived = packed_batch._to_gpu(mock.MagicMock(), torch.device("cuda", 0))
     assert torch.cuda.Stream.call_count == 1
     arrived.record_stream.assert_called_once_with(torch.cuda.current_stream())
     torch.cuda.current_stream().wait_stream.assert_called_with(torch.cuda.Stream())

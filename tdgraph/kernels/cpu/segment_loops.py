@@ -187,7 +187,8 @@ class SegmentLoop:
         """The tensors are contiguous, of one type, and pass `suits`."""
         like = x if grad is None else grad
         count, width, dtype = ptr.shape[0] - 1, like.shape[1], like.dtype
-        out = empty((rows if self.fills_rows else count, width), dtype)
+        size, is_small = rows if self.fills_rows else count, (rows + count) * width < THREADED_ELEMENTS
+        out = like.new_empty(size, width) if is_small else empty((size, width), dtype)
         tensors = (
             ptr.data_ptr(),
             0 if x is None else x.data_ptr(),
