@@ -1,16 +1,22 @@
 """What `tdgraph.internals` takes for granted. If one of these fails, another library has changed a private name."""
 
+import importlib
 import inspect
+import re
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 import torch
+import torch_geometric
 from tensordict import TensorClass, TensorDict
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
-from torch_geometric.data import Batch, Data
+from torch_geometric.data import Batch, Data, HeteroData
 
-from tdgraph.internals import pyg, tensordict
+from tdgraph.internals import pyg, required, tensordict
 from tdgraph.internals import torch as torch_names
 from tests.graphs import CITES, WRITES, A, B, InMemory, assert_same, assert_same_value, citation, sample
 
@@ -106,3 +112,43 @@ def test_pyg_storages_and_collation():
     value, slices, incs = pyg.collate_values("any", [torch.tensor([0]), torch.tensor([1, 2])], 0, [5, 9])
     assert (value.tolist(), slices.tolist(), incs.tolist()) == ([0, 6, 7], [0, 1, 3], [0, 5])
     assert pyg.separate_value("any", value, 1, slices, incs, Batch.from_data_list([A(), B()]), None).tolist() == [1, 2]
+
+
+@pytest.mark.parametrize(
+    ("module", "name", "library"),
+    [
+        ("torch", "_assert_async", "torch"),
+        ("torch_geometric.data.collate", "_collate", "torch-geometric"),
+        ("tensordict", "TensorDict", "tensordict"),
+    ],
+)
+def test_a_missing_name_is_reported_with_its_library_and_version(module, name, library, monkeypatch):
+    version = importlib.import_module(module.partition(".")[0]).__version__
+    monkeypatch.delattr(importlib.import_module(module), name)
+    with pytest.raises(ImportError, match=f"{module}.{name}.* {library} {re.escape(version)} "):
+        required.require_all()
+
+
+def test_a_missing_module_or_attribute_of_an_instance_is_reported(monkeypatch):
+    with pytest.raises(ImportError, match="torch_geometric.gone._name, .* torch-geometric"):
+        required.require("torch_geometric.gone", "_name")
+    with pytest.raises(ModuleNotFoundError, match="not_installed"):
+        required.require("not_installed", "_name")
+    monkeypatch.setattr(HeteroData, "__init__", lambda self: vars(self).update(_global_store={}, _node_store_dict={}))
+    with pytest.raises(ImportError, match="HeteroData._edge_store_dict, .* torch-geometric"):
+        required.require_all()
+
+
+def test_the_import_checks_the_names_before_it_uses_them():
+    code = "import sys, torch_geometric; del sys.modules['torch_geometric.data.separate']._separate; import tdgraph"
+    result = subprocess.run([sys.executable, "-c", code], cwd=Path(__file__).parents[1], capture_output=True, text=True)
+    assert f"._separate, which the installed torch-geometric {torch_geometric.__version__} " in result.stderr
+
+
+def test_the_check_runs_no_tensor_operation():
+    class Refuse(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            pytest.fail(f"{func} was called")
+
+    with Refuse():
+        required.require_all()
