@@ -1,9 +1,28 @@
 """Batches of graphs that behave like tensors, a fast loader for PyG, and pooling kernels."""
 
+from typing import TYPE_CHECKING
+
 from tdgraph import nn, ops, scatter
-from tdgraph.batch import DatasetWriter, GraphBatch, collate
+from tdgraph.batch import DatasetWriter
 from tdgraph.loading import BudgetSampler, DataLoader
+from tdgraph.ops.segments import Segments
 from tdgraph.packed.field import Field
 
+if TYPE_CHECKING:
+    from tdgraph.interface import GraphBatch, collate
+else:
+    from tdgraph.batch import GraphBatch, collate
+
 __version__ = "0.1.0"
-__all__ = ["BudgetSampler", "DataLoader", "DatasetWriter", "Field", "GraphBatch", "collate", "nn", "ops", "scatter"]
+__all__ = [
+    "BudgetSampler",
+    "DataLoader",
+    "DatasetWriter",
+    "Field",
+    "GraphBatch",
+    "Segments",
+    "collate",
+    "nn",
+    "ops",
+    "scatter",
+]

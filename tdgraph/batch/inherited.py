@@ -11,13 +11,17 @@ import inspect
 from collections.abc import Collection
 from typing import Any
 
+from tdgraph.batch.fields import DERIVED, WIDTHS
+
+# The inherited methods that are meant for users, and so are offered for completion.
+DOCUMENTED = frozenset({"get", "keys", "values", "items", "lock_", "unlock_", "to_tensordict"})
 # They read the leaves, or write them in a way that the batch takes back. A parent TensorDict needs many of them.
-SAFE = frozenset(
-    {"get", "get_at", "get_item_shape", "get_non_tensor", "del_", "keys", "values", "items", "sorted_keys"}
-    | {"non_tensor_items", "entry_class", "is_empty", "empty", "to_tensordict", "to_dict"}
+SAFE = DOCUMENTED | frozenset(
+    {"get_at", "get_item_shape", "get_non_tensor", "del_", "sorted_keys"}
+    | {"non_tensor_items", "entry_class", "is_empty", "empty", "to_dict"}
     | {"shape", "size", "ndim", "dim", "ndimension", "batch_dims", "numel", "bytes", "dtype", "requires_grad"}
     | {"is_cpu", "is_cuda", "is_meta", "is_contiguous", "is_non_tensor"}
-    | {"lock_", "unlock_", "clear_device_", "fields", "from_tensordict"}
+    | {"clear_device_", "fields", "from_tensordict"}
 )
 OPERATORS = (
     *("abs", "neg", "invert", "mod", "lt", "le", "gt", "ge"),
@@ -39,7 +43,8 @@ def refusal(name: str) -> Refused:
 def refuse_the_rest(cls: type, own: Collection[str]) -> frozenset[str]:
     """Hide the public members of `cls` that are neither `own` nor SAFE, and return their names.
 
-    A field of such a name, as `norm` or `type`, is then read like any other.
+    A field of such a name, as `norm` or `type`, is then read like any other. `dir` of an instance lists its
+    fields, and of the public members only `own` and DOCUMENTED.
     """
 
     def on_class(name: str, *args: Any, **kwargs: Any) -> Any:
@@ -47,6 +52,10 @@ def refuse_the_rest(cls: type, own: Collection[str]) -> frozenset[str]:
 
     def operator(self: Any, *args: Any) -> Any:
         raise TypeError("Arithmetic and comparisons make no sense for whole graphs. Apply them to a field.")
+
+    def listing(self: Any) -> set[str]:
+        private = {name for name in object.__dir__(self) if name.startswith("_")}
+        return {*private, *own, *DOCUMENTED, *_field_attributes(self)}
 
     names = frozenset(name for name in dir(cls) if not name.startswith("_") and name not in own) - SAFE
     for name in names:
@@ -57,7 +66,20 @@ def refuse_the_rest(cls: type, own: Collection[str]) -> frozenset[str]:
     cls.load_state_dict = None  # type: ignore[attr-defined]  # else torchdata takes a data set for one with a state
     for name in OPERATORS:
         setattr(cls, f"__{name}__", operator)
+    cls.__dir__ = listing  # type: ignore[method-assign,assignment]
     return names
+
+
+def _field_attributes(batch: Any) -> set[str]:
+    """The fields and derived values that this batch gives as attributes."""
+    schema = batch._current().schema
+    names = {*DERIVED, *WIDTHS}
+    if schema.heterogeneous:
+        names = names - {"batch", "ptr"} | {"node_types", "edge_types", "batch_dict", "ptr_dict"}
+    for (store, name, *_), role in schema.roles.items():
+        if role.kind.is_field:
+            names.add(name if store is None else f"{name}_dict")
+    return {name for name in names if name.isidentifier()}
 
 
 def _as_field(name: str) -> property:
