@@ -13,7 +13,6 @@ import pytest
 
 import tdgraph
 from tdgraph.batch.inherited import SAFE
-from tdgraph.ops.segments import Segments
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -24,6 +23,19 @@ def blocks(page):
 
 
 COMMANDS = [line for page in PAGES for kind, code in blocks(page) if kind == "sh" for line in code.splitlines()]
+PROJECT = (ROOT / "pyproject.toml").read_text(encoding="utf-8")
+
+
+def arguments_of(command):
+    program, *arguments = shlex.split(command, comments=True)
+    assert program in ("./run", "python")
+    return tuple(arguments)
+
+
+# The tests are running already, and pip would change their environment.
+RUNS = [
+    each for each in dict.fromkeys(map(arguments_of, COMMANDS)) if each[:2] not in (("-m", "pytest"), ("-m", "pip"))
+]
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=lambda page: page.name)
@@ -41,16 +53,39 @@ def test_python_blocks(page, tmp_path, monkeypatch):
             names = session.globs
 
 
-@pytest.mark.parametrize("command", [each for each in COMMANDS if not each.startswith("./run -m pytest")])
-def test_shell_blocks(command, tmp_path):
-    """Each runs in a copy, so that it overwrites nobody's results. The one that starts the tests is running."""
+@pytest.mark.parametrize("arguments", RUNS, ids=" ".join)
+def test_shell_blocks(arguments, tmp_path):
+    """Each runs in a copy, so that it overwrites nobody's results."""
     for folder in ("benchmarks", "docs", "examples"):
         shutil.copytree(ROOT / folder, tmp_path / folder)
     shutil.copy(ROOT / "mkdocs.yml", tmp_path)
-    program, *arguments = shlex.split(command, comments=True)
-    assert program == "./run"
     result = subprocess.run([sys.executable, *arguments], cwd=tmp_path, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
+
+
+def test_plain_commands_suit_every_shell_and_install_what_they_need():
+    plain = [each for each in COMMANDS if each.startswith("python ")]
+    # cmd has no single quotes and no `#` comments, and zsh expands brackets that are not quoted.
+    assert plain and all(re.fullmatch(r'python( [\w./=-]+| "[\w.,\[\]]+")+', each) for each in plain)
+    extras = re.findall(r"^(\w+) = \[", PROJECT.split("[project.optional-dependencies]")[1].split("\n[")[0], re.M)
+    needs, installed = {("examples/train.py",): "examples", ("-m", "pytest"): "test"}, set()
+    for arguments in map(arguments_of, plain):
+        if arguments[:2] == ("-m", "pip"):
+            clone = re.fullmatch(r"install \.(?:\[(.+)\])?", " ".join(arguments[2:]))
+            assert clone, "tdgraph is installed from the clone"
+            installed.update(clone[1].split(",") if clone[1] else ())
+        else:
+            assert needs[arguments] in installed
+    assert installed <= set(extras)
+
+
+@pytest.mark.parametrize(("library", "name"), [("tensordict", "tensordict"), ("torch-geometric", "PyG")])
+def test_the_readme_and_the_workflow_have_both_ends_of_each_range(library, name):
+    oldest, major, minor = re.search(rf'"{library}>=([\d.]+),<(\d+)\.(\d+)"', PROJECT).groups()
+    first, last = oldest.rpartition(".")[0], f"{major}.{int(minor) - 1}"
+    workflow = (ROOT / ".github/workflows/ci.yml").read_text(encoding="utf-8")
+    assert f"{library}=={oldest}" in workflow and f"{library}=={last}." in workflow
+    assert re.search(f"{name} {first} (to|or) {last}", PAGES[0].read_text(encoding="utf-8"))
 
 
 def test_links_of_the_readme():
@@ -67,7 +102,7 @@ def public():
         for name in module.__all__
         if not inspect.ismodule(getattr(module, name))
     ]
-    for cls in (tdgraph.DataLoader, tdgraph.BudgetSampler, tdgraph.DatasetWriter, Segments):
+    for cls in (tdgraph.DataLoader, tdgraph.BudgetSampler, tdgraph.DatasetWriter, tdgraph.Segments):
         found += [(name, getattr(cls, name)) for name in vars(cls) if name[0] != "_"]
     batch = tdgraph.GraphBatch.from_packed([0, 1])
     own = [name for name in tdgraph.GraphBatch._own_names if name[0] != "_" and name not in SAFE]
