@@ -144,6 +144,7 @@ def assert_same_value(got, expected, where=""):
         assert (got.dtype, got.shape, got.layout) == (expected.dtype, expected.shape, expected.layout), where
         if expected.layout != torch.strided:
             got, expected = got.to_dense(), expected.to_dense()
+        got, expected = (each.as_tensor() if hasattr(each, "as_tensor") else each for each in (got, expected))
         assert got.tolist() == expected.tolist(), where
     elif isinstance(expected, (Data, HeteroData)):
         assert_same(got, expected)
