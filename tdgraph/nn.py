@@ -74,7 +74,16 @@ def _global_pool(x: Tensor, batch: Tensor | None, size: int | None, name: str) -
 
 @fx_leaf
 def global_add_pool(x: Tensor, batch: Tensor | None, size: int | None = None) -> Tensor:
-    """x: [..., N, F] or [N], batch: [N] -> [..., size, F]. Without `size`, trailing empty graphs get no row."""
+    """The sum over the nodes of each graph.
+
+    x: [..., N, F] or [N], batch: [N] -> [..., size, F]. Without `size`, trailing empty graphs get no row.
+
+    Example:
+        >>> import torch
+        >>> from tdgraph.nn import global_add_pool
+        >>> global_add_pool(torch.tensor([[1.0], [3.0], [5.0]]), batch=torch.tensor([0, 0, 1])).tolist()
+        [[4.0], [5.0]]
+    """
     return _global_pool(x, batch, size, "sum")
 
 
@@ -153,7 +162,14 @@ class Pool(Aggregation):  # type: ignore[misc]
     """A PyG `Aggregation`, for a readout or for message passing.
 
     Args:
-        reduce: as in `ops.segment_reduce`. Several are computed in one pass and joined along the last dimension.
+        reduce: as in `ops.segment_reduce`. Several are computed in one pass and concatenated along the last dimension.
+
+    Example:
+        >>> import torch
+        >>> from tdgraph.nn import Pool
+        >>> readout = Pool(["mean", "max"])
+        >>> readout(torch.tensor([[1.0], [3.0], [5.0]]), index=torch.tensor([0, 0, 1])).tolist()
+        [[2.0, 3.0], [5.0, 5.0]]
     """
 
     def __init__(self, reduce: str | Sequence[str] = "sum") -> None:

@@ -110,6 +110,18 @@ def scatter(
     dim_size: int | None = None,
     reduce: str = "sum",
 ) -> Tensor:
+    """Reduce the entries of `src` along `dim` that have the same `index`, which broadcasts against `src`.
+
+    Args:
+        dim_size: the size of the result along `dim`; `index.max() + 1` by default.
+        reduce: "sum" (or "add"), "mul", "mean", "min" or "max".
+
+    Example:
+        >>> import torch
+        >>> from tdgraph.scatter import scatter
+        >>> scatter(torch.tensor([1.0, 5.0, 3.0]), torch.tensor([0, 2, 0]), reduce="mean")
+        tensor([2., 0., 5.])
+    """
     functions = {"sum": scatter_sum, "mul": scatter_mul, "mean": scatter_mean, "min": scatter_min, "max": scatter_max}
     return _call(reduce, functions, src, index, dim, out, dim_size)  # type: ignore[arg-type]
 

@@ -41,6 +41,16 @@ class GraphBatch(TensorLike, TensorClass, metaclass=KeepsOverrides, entries=ENTR
 
     `nodes`, `edges`, `graphs` and `sets` are TensorDicts of jagged and dense leaves. Every other attribute
     (`x`, `edge_index`, `batch`, `ptr`, ...) is the plain tensor that a PyG `Batch` would have.
+
+    Example:
+        >>> import torch
+        >>> from torch_geometric.data import Data
+        >>> from tdgraph import GraphBatch
+        >>> batch = GraphBatch.from_pyg([Data(x=torch.ones(2, 1)), Data(x=torch.ones(3, 1))])
+        >>> batch.ptr
+        tensor([0, 2, 5])
+        >>> batch[1:].pool("x")
+        tensor([[3.]])
     """
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:

@@ -47,6 +47,15 @@ class DatasetWriter:
         overwrite: replace the data set at `path`, if there is one.
         fields: declared roles, by field name.
         progress: show a progress bar for a data set, and for any other source that takes over a second.
+
+    Example:
+        >>> import torch
+        >>> from torch_geometric.data import Data
+        >>> from tdgraph import DatasetWriter, GraphBatch
+        >>> with DatasetWriter("graphs") as writer:
+        ...     writer.add(Data(x=torch.ones(n, 1)) for n in (2, 3))
+        >>> GraphBatch.load("graphs").ptr
+        tensor([0, 2, 5])
     """
 
     def __init__(

@@ -28,7 +28,7 @@ UNLIMITED = 1 << 60
 class BudgetSampler(Sampler[list[int]]):
     """A `batch_sampler` that fills each batch up to limits on its nodes, edges and graphs.
 
-    Each graph comes once an epoch. Every epoch and every rank has `len(sampler)` batches. The sizes of the
+    Each graph appears once per epoch. Every epoch and every rank has `len(sampler)` batches. The sizes of the
     graphs are read here, and again when the data set changes. A transform that varies them may overrun the limits.
 
     Args:
@@ -36,6 +36,15 @@ class BudgetSampler(Sampler[list[int]]):
         seed: with the epoch, it decides the shuffle. All ranks must give the same.
         num_replicas: the number of ranks; that of torch.distributed by default. Likewise `rank`.
         skip_too_big: leave out graphs that alone exceed a limit, with one warning, instead of raising.
+
+    Example:
+        >>> import torch
+        >>> from torch_geometric.data import Data
+        >>> from tdgraph import BudgetSampler, DataLoader
+        >>> dataset = [Data(x=torch.ones(n, 1)) for n in (2, 3, 4, 1)]
+        >>> loader = DataLoader(dataset, batch_sampler=BudgetSampler(dataset, max_nodes=5))
+        >>> [batch.num_nodes for batch in loader]
+        [5, 5]
     """
 
     _dataset: Any = None  # a pickle has only its sizes

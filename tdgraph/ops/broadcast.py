@@ -17,7 +17,7 @@ from tdgraph.ops.tracing import as_size, fx_leaf
 
 @fx_leaf
 def segment_broadcast(values: Tensor, ptr: Tensor, size: int | None = None) -> Tensor:
-    """Give each row of a segment that segment's value: the inverse of a sum.
+    """Repeat each segment's value for each of its rows, as `values[batch]` does in PyG.
 
     Args:
         values: [B, ...].
@@ -27,6 +27,12 @@ def segment_broadcast(values: Tensor, ptr: Tensor, size: int | None = None) -> T
 
     Returns:
         [size, ...], with 0 in the rows outside `ptr[0]:ptr[-1]`.
+
+    Example:
+        >>> import torch
+        >>> from tdgraph.ops import segment_broadcast
+        >>> segment_broadcast(torch.tensor([4.0, 5.0]), ptr=torch.tensor([0, 2, 3]))
+        tensor([4., 4., 5.])
     """
     x, ptr = as_segments(values, ptr)
     if not torch.jit.is_tracing() and x.shape[0] != ptr.shape[0] - 1:

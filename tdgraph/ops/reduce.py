@@ -38,8 +38,17 @@ def segment_reduce(values: Tensor, ptr: Tensor, reduce: str | Sequence[str] = "s
             from one pass over `values`.
 
     Returns:
-        [B, ...], with 0 for an empty segment, or 1 for its product. Floating values keep their type. Integers give
-        an int64 sum and product, extremes of their own type, and the default floating type otherwise.
+        [B, ...], with 0 for an empty segment, or 1 for its product. Floating values keep their dtype. Integers give
+        an int64 sum and product, their own dtype for "max" and "min", and the default floating dtype otherwise.
+
+    Example:
+        >>> import torch
+        >>> from tdgraph.ops import segment_reduce
+        >>> values, ptr = torch.tensor([1.0, 3.0, 5.0]), torch.tensor([0, 2, 3])
+        >>> segment_reduce(values, ptr)
+        tensor([4., 5.])
+        >>> segment_reduce(values, ptr, ("mean", "max"))
+        (tensor([2., 5.]), tensor([3., 5.]))
     """
     if type(reduce) is str and is_ordinary(values, ptr):
         kernel = kernels.kernel_for("reduce", values)

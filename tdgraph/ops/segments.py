@@ -44,11 +44,25 @@ def upload(array: np.ndarray, device: torch.device) -> Tensor:
 
 
 class Segments:
-    """B consecutive runs of rows, N in all. Sizes are kept on the host too, so reading one never waits.
+    """How N rows, such as the nodes of a batch, are divided among B graphs. `batch.segments()` returns one.
+
+    The sizes are kept on the CPU too, so reading one never synchronizes with a GPU.
 
     Attributes:
         ptr: int64 [B + 1]. Segment i has the rows `ptr[i]:ptr[i + 1]`.
         total: N.
+
+    Example:
+        >>> import torch
+        >>> from torch_geometric.data import Data
+        >>> from tdgraph import GraphBatch
+        >>> batch = GraphBatch.from_pyg([Data(x=torch.ones(1)), Data(x=torch.ones(2))])
+        >>> nodes = batch.segments("node")
+        >>> nodes.lengths
+        tensor([1, 2])
+        >>> padded, mask = nodes.to_dense(batch.x)
+        >>> padded.tolist()
+        [[1.0, 0.0], [1.0, 1.0]]
     """
 
     __slots__ = ("_derived", "_given", "_host", "_version", "ptr", "total")

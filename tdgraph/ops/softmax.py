@@ -26,6 +26,12 @@ def segment_softmax(values: Tensor, ptr: Tensor) -> Tensor:
 
     Returns:
         [N, ...], with 0 in the rows outside `ptr[0]:ptr[-1]`.
+
+    Example:
+        >>> import torch
+        >>> from tdgraph.ops import segment_softmax
+        >>> segment_softmax(torch.tensor([1.0, 1.0, 5.0]), ptr=torch.tensor([0, 2, 3]))
+        tensor([0.5000, 0.5000, 1.0000])
     """
     if is_ordinary(values, ptr) and (kernel := kernels.kernel_for("softmax", values)) is not None:
         return _eager(values, ptr, kernel)

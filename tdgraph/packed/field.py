@@ -15,12 +15,20 @@ class Field:
     """The role of a field, declared instead of guessed.
 
     Args:
-        level: "node", "edge", "graph", or the name of a further set. For "graph", a leading dimension of 1 is
-            the graph's own, and any other shape is stacked.
-        points_to: for an index, what it counts: "node", "edge", a further set, a node type or an edge type. A
-            pair of those gives one for each row of a [2, n] index. A negative value is a marker: it is never
-            shifted.
+        level: "node", "edge", "graph", or the name of a further set. For "graph", values of shape [1, ...] are
+            concatenated, and any other shape is stacked.
+        points_to: for a field of indices, what they refer to: "node", "edge", a further set, a node type or an edge
+            type. A pair of those gives one for each row of a [2, n] index. Negative values, such as -1 for "none",
+            are never shifted.
         dim: the dimension that has one entry for each member of `level`.
+
+    Example:
+        >>> import torch
+        >>> from torch_geometric.data import Data
+        >>> from tdgraph import Field, GraphBatch
+        >>> tree = Data(x=torch.ones(3, 1), parent=torch.tensor([-1, 0, 0]))
+        >>> GraphBatch.from_pyg([tree, tree], fields={"parent": Field("node", points_to="node")}).parent
+        tensor([-1,  0,  0, -1,  3,  3])
     """
 
     level: str
