@@ -175,7 +175,7 @@ class Pool(Aggregation):  # type: ignore[misc]
     def __init__(self, reduce: str | Sequence[str] = "sum") -> None:
         super().__init__()
         names = [reduce] if isinstance(reduce, str) else reduce
-        self.reductions = reduction_names(["sum" if name == "add" else name for name in names])
+        self.reductions = reduction_names([{"add": "sum", "mul": "prod"}.get(name, name) for name in names])
 
     def __call__(
         self,

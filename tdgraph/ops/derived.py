@@ -44,12 +44,19 @@ class Derived(dict[Hashable, _Entry]):
     def fetch(self, name: Hashable, sources: Sequence[Any], compute: Callable[[], Tensor]) -> Tensor:
         """What `compute` makes of `sources`."""
         entry, versions = self.get(name), _versions(sources)
-        if entry is not None and versions is not None and self.is_from(name, sources):
-            value = entry.value
-            if entry.versions == versions and entry.version == version(value) and not _is_capturing(value):
-                return value
+        is_own = entry is not None and self.is_from(name, sources) and entry.version == version(entry.value)
+        if (
+            entry is not None
+            and is_own
+            and versions is not None
+            and entry.versions == versions
+            and not _is_capturing(entry.value)
+        ):
+            return entry.value
         with ordinary_tensors():  # it may later meet autograd
             value = compute()
+        if entry is not None and is_own and versions is None:  # a write to the one that was handed out must still show
+            value = entry.value.copy_(value)
         self.keep(name, sources, value)
         return value
 

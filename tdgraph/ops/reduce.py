@@ -139,10 +139,11 @@ def _logsumexp(x: Tensor, rows: Rows) -> Tensor:
 def _prod(x: Tensor, rows: Rows) -> Tensor:
     """torch's own has no second derivative where two factors are 0, so it gives the value alone."""
     x = inside(x, rows)
-    is_zero, ones = x == 0, x.new_ones((rows.ptr.shape[0], x.shape[1]))
+    is_zero = x == 0
     factors = torch.where(is_zero, 1, x)
-    value = ones.scatter_reduce(0, rows.index[:, None].expand_as(x), factors.detach(), "prod")[:-1]
     zeros = rows.total(is_zero.to(x.dtype))
+    ones, index = torch.ones_like(torch.cat([zeros, x.new_ones((1, x.shape[1]))])), rows.index[:, None].expand_as(x)
+    value = ones.scatter_reduce(0, index, factors.detach(), "prod").reshape(ones.shape)[:-1]  # ONNX loses the shape
     if not x.is_floating_point():
         return value * (zeros == 0)
     ratios = torch.where(factors.isfinite(), factors / factors.detach(), 1)  # all 1, and they carry the derivatives

@@ -127,7 +127,8 @@ class Selector:
         )
 
     def _look(self) -> list[Any]:
-        return [
+        offsets: list[Any] = [id(host_offsets(rows)) for part in self.parts for rows in part.segments.values()]
+        return offsets + [
             (column.data_ptr(), column.shape, column.stride(), column.dtype, column.requires_grad)
             for part in self.parts
             for column in part.columns.values()

@@ -35,7 +35,11 @@ def test_a_write_to_an_index_is_seen_in_inference_mode():
         batch = collate([A(), B()])
         assert batch.edge_index[1].tolist() == [1, 3, 4]
         batch.edges["edge_index"].values()[:, 1] = 0
-        assert batch.edge_index[1].tolist() == [0, 2, 2]
+        assert (held := batch.edge_index)[1].tolist() == [0, 2, 2]
+        assert batch.edge_index is held
+        held[0, 0] = 1
+        with pytest.raises(RuntimeError, match="changed in place"):
+            batch.to_pyg()
 
 
 @pytest.mark.parametrize("flat", [False, True])
@@ -53,14 +57,14 @@ def test_two_batches_through_one_buffer(every_gather, flat):
 
     batch, addresses = GraphBatch._of(out), [each.data_ptr() for each in tensors()]
     for index in ([5, 3], [7, 8, 9, 11]):
-        derived(), batch.batch, flat or batch.edge_index
+        derived(), batch.batch, flat or (batch.edge_index, batch[[0]])
         assert gather(np.array(index), None, padding, out) is out
         assert [each.data_ptr() for each in tensors()] == addresses
         assert all(map(torch.equal, derived(), tensors()))
         expected = collate([graphs[at] for at in index]).pad_to(30, 40, 5)
         assert torch.equal(out.columns[None, "edge_index"] if flat else batch.edge_index, expected.edge_index)
         assert all(torch.equal(batch[name], expected[name]) for name in ("x", "batch", "ptr", "node_mask"))
-        assert batch.name == expected.name
+        assert batch.name == expected.name and (flat or torch.equal(batch[[1]].x, graphs[index[1]].x))
 
 
 def test_a_buffer_that_does_not_fit(every_gather):
