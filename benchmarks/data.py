@@ -14,6 +14,7 @@ SHAPES = {
     "PROTEINS": (1113, 39.1, 0.8),
     "REDDIT-BINARY": (2000, 429.6, 1.0),
     "DBLP_v1": (19_456, 10.5, 0.6),
+    "AcAc": (2300, 15, 0),
 }
 
 
@@ -48,10 +49,19 @@ def _citations(nodes):
     return graph
 
 
+def _conformer(atoms):
+    energy = torch.randn(1, dtype=torch.float64)
+    return Data(
+        z=torch.randint(1, 9, (atoms,)), pos=1.5 * torch.randn(atoms, 3), energy=energy, force=torch.randn(atoms, 3)
+    )
+
+
 def _generate(name, count):
     _, mean, spread = SHAPES[name]
     if name == "DBLP_v1":
         return [_citations(nodes) for nodes in sizes(count, mean, spread).tolist()]
+    if name == "AcAc":
+        return [_conformer(mean) for _ in range(count)]
     graphs = molecules(count, mean, spread).to_data_list()
     if name == "hiv":
         return graphs
@@ -67,14 +77,14 @@ def _generate(name, count):
 class Datasets:
     """Opens `ROOT/NAME.pt` as `InMemoryDataset.save` wrote it, or else PyG's data set of that name.
 
-    PyG's DBLP_v1 is homogeneous, so without such a file the heterogeneous one is generated.
+    PyG's DBLP_v1 is homogeneous, and it has no AcAc, so without such a file those are generated.
     """
 
     def __init__(self, root, quick):
         self.root, self.quick, self._generated = root, quick, {}
 
     def is_real(self, name):
-        return bool(self.root) and (name != "DBLP_v1" or (self.root / f"{name}.pt").exists())
+        return bool(self.root) and (name not in ("DBLP_v1", "AcAc") or (self.root / f"{name}.pt").exists())
 
     def label(self, name):
         return name if self.is_real(name) else f"like {name}"

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from tdgraph import nn, ops, scatter
+from tdgraph import nn, ops, scatter, transforms
 from tdgraph.batch import DatasetWriter
 from tdgraph.loading import BudgetSampler, DataLoader
 from tdgraph.ops.segments import Segments
@@ -25,4 +25,5 @@ __all__ = [
     "nn",
     "ops",
     "scatter",
+    "transforms",
 ]

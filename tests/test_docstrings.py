@@ -10,6 +10,8 @@ import tdgraph
 NEED_AN_EXAMPLE = {
     "tdgraph.BudgetSampler",
     "tdgraph.DatasetWriter",
+    "tdgraph.DataLoader",
+    "tdgraph.transforms.BatchTransform",
     "tdgraph.Field",
     "tdgraph.GraphBatch",
     "tdgraph.Segments",

@@ -6,7 +6,17 @@ from pathlib import Path
 import tdgraph
 
 ROOT = Path(tdgraph.__file__).parent
-LAYERS = [{"internals"}, {"kernels"}, {"ops"}, {"nn", "scatter"}, {"packed"}, {"pyg", "disk"}, {"batch"}, {"loading"}]
+LAYERS = [
+    {"internals"},
+    {"kernels"},
+    {"ops"},
+    {"nn", "scatter"},
+    {"packed"},
+    {"pyg", "disk"},
+    {"batch"},
+    {"transforms"},
+    {"loading"},
+]
 DEPTH = {name: depth for depth, layer in enumerate(LAYERS) for name in layer}
 FILES = {path: ast.parse(path.read_text()) for path in ROOT.rglob("*.py") if path != ROOT / "__init__.py"}
 

@@ -5,10 +5,11 @@ from __future__ import annotations
 from typing import Any
 
 from tdgraph.batch.core import Core
-from tdgraph.packed.field import Fields
+from tdgraph.packed.field import Fields, IfPresent
 from tdgraph.packed.join import cat
 from tdgraph.packed.model import Packed
 from tdgraph.pyg import read
+from tdgraph.pyg.chains import steps_of
 from tdgraph.pyg.snapshot import snapshot
 
 
@@ -27,6 +28,11 @@ def read_any(given: Any, fields: Fields | None) -> tuple[Packed, bool]:
         return read.read(given, fields), True
     if read.is_packed(given):
         return read.read(given, fields), False
+    if not read.why_not_packed(given, transformed=True):
+        packed = read.read(given, IfPresent(fields or {}))
+        for step in steps_of(given.transform):
+            packed = step._run(packed)
+        return read.redeclare(packed, fields), False
     samples = list(read.samples(given))
     if not any(issubclass(kind, (Core, read.Batch)) for kind in set(map(type, samples))):
         return read.read(samples, fields), False

@@ -15,13 +15,17 @@ from torch.utils.data import IterableDataset, Sampler
 
 from tdgraph import kernels
 from tdgraph.internals.frameworks import torchdata_position
-from tdgraph.loading.collater import leaves
+from tdgraph.loading.collater import Collater, leaves
+from tdgraph.loading.fetch import Fetcher
 from tdgraph.loading.packed_batch import PackedBatch
 from tdgraph.loading.sources import NotPacked, Resolver, Stamp, stamp_of
+from tdgraph.loading.transformed import Untransformed
+from tdgraph.packed.model import Packed
 from tdgraph.pyg.read_graphs import as_graph
 
 WINDOW = 48  # how far ahead a shuffled batch looks for graphs that fill its gap
 TRIES = 8  # shuffles in which an epoch may fit its steps, before it reuses one that is known to
+PIECE = 512  # graphs that are transformed at once, to learn their sizes
 UNLIMITED = 1 << 60
 
 
@@ -268,7 +272,12 @@ def sizes_checksum(sampler: BudgetSampler) -> int | None:
 
 def check_batch(sampler: BudgetSampler, fetched: Any) -> None:
     """Warn once of a batch over the limits. An edit within a graph of a list, or a transform, leaves no other sign."""
-    sets = [each for part in leaves(fetched) if isinstance(part, PackedBatch) for each in part.totals.items()]
+    sets = [
+        each
+        for part in leaves(fetched)
+        if isinstance(part, (PackedBatch, Untransformed))
+        for each in part.totals.items()
+    ]
     for level, limit in zip(("node", "edge"), sampler._limits):
         total = sum(rows for key, rows in sets if key[0] == level)
         if total > limit and not sampler._overrun:
@@ -296,16 +305,25 @@ def count_use(sampler: BudgetSampler, delivered: int) -> None:
 def _read_sizes(dataset: Any, resolver: Resolver) -> np.ndarray:
     """[graphs, 2]: the nodes and the edges of each."""
     try:
-        parts, numbers, _ = resolver(dataset)
+        source = resolver(dataset)
     except NotPacked:
         return np.array([_sample_size(dataset[at], at) for at in range(len(dataset))], np.int64).reshape(-1, 2)
+    if not source.chains:
+        sizes = _sizes_of(source.parts)
+        return sizes if source.numbers is None else sizes[source.numbers]
+    fetcher, items = Fetcher(dataset, Collater((), (), False, None, None), resolver), range(len(dataset))
+    pieces = (fetcher.fetch(items[start : start + PIECE]) for start in items[::PIECE])
+    return np.concatenate([_sizes_of([]), *(_sizes_of([piece.packed]) for piece in pieces)])
+
+
+def _sizes_of(parts: list[Packed]) -> np.ndarray:
     sizes, start = np.zeros((sum(map(len, parts)), 2), np.int64), 0
     for part in parts:
         for key in part.segments:
             if key[0] in ("node", "edge"):
                 sizes[start : start + len(part), int(key[0] == "edge")] += part.lengths(key)
         start += len(part)
-    return sizes if numbers is None else sizes[numbers]
+    return sizes
 
 
 def _sample_size(sample: Any, number: int) -> tuple[int, int]:

@@ -10,22 +10,28 @@ import torch
 from torch_geometric.data import Batch
 from torch_geometric.data.data import BaseData
 from torch_geometric.loader.dataloader import Collater as PygCollater
+from torch_geometric.transforms import Compose
 from torch_geometric.typing import TensorFrame
 
 from tdgraph.batch import GraphBatch
 from tdgraph.batch.convert import read_any
 from tdgraph.internals import pyg
 from tdgraph.loading.packed_batch import PackedBatch
+from tdgraph.loading.transformed import Group, Untransformed
 from tdgraph.ops.segments import send
 from tdgraph.packed.field import Fields
 from tdgraph.packed.indices import check_indices, shift_all
 from tdgraph.packed.keys import Key, Store
 from tdgraph.packed.model import Flat, Packed
 from tdgraph.packed.pad import Padding, pad
+from tdgraph.packed.select import narrow
 from tdgraph.pyg.read import is_one_graph
 from tdgraph.pyg.read_graphs import as_graph, read_graphs
 from tdgraph.pyg.rules import Unsupported
 from tdgraph.pyg.write import BatchWriter, numbered_stores, warn_unknown
+from tdgraph.transforms.base import run_steps
+from tdgraph.transforms.convert import on_graphs
+from tdgraph.transforms.errors import numbered
 
 
 def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
@@ -48,7 +54,14 @@ def leaves(value: Any) -> list[Any]:
 
 
 class Collater:
-    """The loader's `collate_fn`: `pack` in a worker, then `deliver` in the main process."""
+    """The loader's `collate_fn`: `pack` in a worker, then `deliver` in the main process.
+
+    Attributes:
+        has_device: batches go to a device, so transforms wait for that move.
+        has_steps: `deliver` will be given transforms, so padding and shifting wait for those.
+    """
+
+    has_device = has_steps = False
 
     def __init__(
         self,
@@ -116,21 +129,64 @@ class Collater:
                     return self._by_pyg(graphs)
                 raise
             check_indices(packed, None, self.warned, numbers)
-        numbered = self.numbered(packed)
+        if self.has_steps:
+            whole = range(len(packed))
+            given = numbers if numbers is not None and len(numbers) == len(packed) else whole
+            return Untransformed([Group(PackedBatch(packed, None), (), whole)], given)
+        return self._complete(packed)
+
+    def transform(self, batch: Untransformed) -> Untransformed | PackedBatch:
+        """Run its transforms here, unless they must wait for the main process."""
+        return batch if self.has_device or self.has_steps else self._transformed(batch, None, ())
+
+    def _transformed(self, batch: Untransformed, device: torch.device | None, steps: Sequence[Any]) -> PackedBatch:
+        packed = batch.transform(device, self.fields, self.exclude)
+        if steps:
+            with numbered(batch.numbers):
+                packed = run_steps(packed, steps).with_unseen(())
+        doubtful = [key for key, role in packed.schema.roles.items() if role.bounds == "warning"]
+        if doubtful and self.flat and packed.device.type == "cpu":
+            check_indices(packed, doubtful, self.warned, batch.numbers)
+        return self._complete(packed)
+
+    def again(self, steps: Sequence[Any], batch: Any) -> Any:
+        """`steps` on the real graphs of a finished batch, which is then padded anew. Any other value stays."""
+        if not isinstance(batch, (BaseData, GraphBatch)):
+            return batch
+        if isinstance(batch, BaseData) and not any("batch" in store or "ptr" in store for store in batch.stores):
+            return Compose(steps)(batch)  # one graph, or a dense batch
+
+        def run(packed: Packed) -> Packed:
+            if self.padding is None or (None, "graph_mask") not in packed.columns:
+                return run_steps(packed, steps)
+            real = narrow(packed, 0, int(packed.columns[None, "graph_mask"].sum()))
+            result = run_steps(real.updated(without=self.padding.masks(real)), steps)
+            return pad(self.padding.as_before(result), self.padding)
+
+        return on_graphs(batch, run)
+
+    def _complete(self, packed: Packed) -> PackedBatch:
+        stores = self.numbered(packed)
         if self.padding is not None:
             packed = pad(self.padding.as_before(packed), self.padding)
-        return PackedBatch(shift_all(packed) if self.flat else packed, numbered)
+        return PackedBatch(shift_all(packed) if self.flat else packed, stores)
 
-    def deliver(self, fetched: Any, device: torch.device | None) -> Any:
-        """The batch, on `device`, from the result of `pack`."""
-        if isinstance(fetched, PackedBatch):
+    def deliver(self, fetched: Any, device: torch.device | None, steps: Sequence[Any] = ()) -> Any:
+        """The batch, on `device`, from the result of `pack`. The transforms `steps` run before it is padded."""
+        if isinstance(fetched, PackedBatch) and not steps:
             result = self._open(fetched, device)
         else:
-            result = map_leaves(lambda value: self._open(value, device), fetched)
+            result = map_leaves(lambda value: self._open_with(value, device, steps), fetched)
         if self._followed:
             warn_unknown([name for name in self.follow if name not in self.exclude], self._followed)
             self._followed = None
         return result
+
+    def _open_with(self, value: Any, device: torch.device | None, steps: Sequence[Any]) -> Any:
+        if isinstance(value, Untransformed):
+            done = self._transformed(value, device, steps)
+            return self._open(done.pin_memory() if value.is_pinned else done, None)
+        return self.again(steps, self._open(value, device)) if steps else self._open(value, device)
 
     def _open(self, value: Any, device: torch.device | None) -> Any:
         if not isinstance(value, PackedBatch):

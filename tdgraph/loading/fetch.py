@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from torch.utils.data import get_worker_info
@@ -12,7 +12,8 @@ from torch.utils.data import get_worker_info
 from tdgraph.internals.torch import set_worker_dataset
 from tdgraph.loading.collater import Collater
 from tdgraph.loading.packed_batch import PackedBatch
-from tdgraph.loading.sources import NotPacked, PackedDataset, Resolver, fetch_samples, stamp_of
+from tdgraph.loading.sources import NotPacked, PackedDataset, Resolver, fetch_samples, stamp_of, unwrapped
+from tdgraph.loading.transformed import Group, Untransformed, chain_of, fetch_untransformed
 from tdgraph.loading.transport import for_transport
 from tdgraph.packed.select import Selector, positions, wrapped
 
@@ -35,19 +36,30 @@ class Gather:
     """Copies graphs straight out of packed storage."""
 
     def __init__(self, source: PackedDataset, collater: Collater) -> None:
-        self.numbers, self.padding = source.numbers, collater.padding
+        self.numbers, self.padding, self.collater = source.numbers, collater.padding, collater
+        self.chains, self.chain_of = source.chains or [[]] * collater.has_steps, source.chain_of
         self.count = sum(map(len, source.parts)) if source.numbers is None else len(source.numbers)
-        self.selector = Selector(source.parts, collater.flat, collater.warned)
+        self.selector = Selector(source.parts, collater.flat and not self.chains, collater.warned)
         self.numbered = collater.numbered(source.parts[0])
         if len(source.parts) > 1 and not self.selector.is_compiled:
             raise NotPacked("the joined data sets differ in the type, shape or device of a field")
 
-    def __call__(self, items: Iterable[Any]) -> PackedBatch:
+    def __call__(self, items: Iterable[Any]) -> PackedBatch | Untransformed:
         index = items.numbers if type(items) is Run else positions(items)
         if not (type(items) is Run and items.checked):
             index = wrapped(index, self.count)
         chosen = index if self.numbers is None else self.numbers[index]
-        return PackedBatch(self.selector(chosen, index, self.padding), self.numbered)
+        if not self.chains:
+            return PackedBatch(self.selector(chosen, index, self.padding), self.numbered)
+        if self.chain_of is None or not len(index):
+            groups = [Group(PackedBatch(self.selector(chosen, index), None), self.chains[0], range(len(index)))]
+        else:
+            groups, which = [], self.chain_of[index]
+            for chain in np.unique(which).tolist():
+                places = np.flatnonzero(which == chain)
+                graphs = PackedBatch(self.selector(chosen[places], index[places]), None)
+                groups.append(Group(graphs, self.chains[chain], places))
+        return self.collater.transform(Untransformed(groups, index))
 
 
 class Fetcher:
@@ -65,8 +77,9 @@ class Fetcher:
         return {**self.__dict__, "stamp": None}
 
     def choose_path(self) -> None:
-        self.gather = None
+        self.gather, self.has_batch_steps = None, False
         if self.resolver is not None and isinstance(self.collate, Collater):
+            self.has_batch_steps = any(chain_of(each)[1] for each in unwrapped(self.dataset))
             with contextlib.suppress(NotPacked):
                 source = self.resolver(self.dataset)
                 self.gather, self.stamp = Gather(source, self.collate), source.stamp
@@ -76,8 +89,11 @@ class Fetcher:
     def fetch(self, items: Iterable[Any]) -> Any:
         if self.gather is not None:
             return self.gather(items)
-        items = list(items) if type(items) is Run else items
-        samples = fetch_samples(self.dataset, items)
+        items, collater = list(items) if type(items) is Run else items, cast(Collater, self.collate)
+        if not self.has_batch_steps:
+            samples = fetch_samples(self.dataset, items)
+        elif isinstance(samples := fetch_untransformed(self.dataset, list(items), collater.fields), Untransformed):
+            return collater.transform(samples)
         return self.collate.pack(samples, list(items)) if isinstance(self.collate, Collater) else self.collate(samples)
 
     def __getitems__(self, ticket: Ticket) -> tuple[int, Any]:

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator
+import itertools
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch_geometric import transforms
-from torch_geometric.data import Batch
 
-from tdgraph.batch import GraphBatch, collate
-from tdgraph.loading.collater import Collater, map_leaves
+from tdgraph.loading.collater import map_leaves
+from tdgraph.pyg.chains import PackedStep, steps_of, takes_batches
 
 # PyG's transforms that never mix the graphs of a `Batch`. The others take it for one graph.
 _RIGHT_ON_A_BATCH = frozenset(
@@ -21,34 +21,23 @@ _RIGHT_ON_A_BATCH = frozenset(
 )
 
 
-def _steps(transform: Any) -> Iterator[Any]:
+def needs_single_graphs(step: Any) -> bool:
+    """Whether it is one of PyG's, or stands for one, that would be wrong on a whole batch."""
+    if isinstance(step, PackedStep):
+        return not takes_batches(step)
+    forward = getattr(type(step), "forward", None)
+    is_pyg = getattr(forward, "__module__", "").startswith(transforms.__name__)
+    return is_pyg and forward.__qualname__.partition(".")[0] not in _RIGHT_ON_A_BATCH  # type: ignore[union-attr]
+
+
+def batch_steps(transform: Any) -> list[tuple[Any, bool]]:
+    """The steps of a `batch_transform`, each with whether it works on the graphs alone, without any padding.
+
+    A function gets the finished batch. Within tdgraph's `Compose`, it gets single graphs instead.
+    """
     if type(transform) is transforms.Compose:
-        for each in transform.transforms:
-            yield from _steps(each)
-    else:
-        yield transform
-
-
-def needs_single_graphs(transform: Any) -> bool:
-    """Whether it is one of PyG's, or has one in it, that would be wrong on a whole batch."""
-
-    def is_wrong(step: Any) -> bool:
-        forward = getattr(type(step), "forward", None)
-        is_pyg = getattr(forward, "__module__", "").startswith(transforms.__name__)
-        return is_pyg and forward.__qualname__.partition(".")[0] not in _RIGHT_ON_A_BATCH  # type: ignore[union-attr]
-
-    return any(map(is_wrong, _steps(transform)))
-
-
-def _on_each_graph(transform: Callable[[Any], Any], collater: Collater, batch: Any) -> Any:
-    if not isinstance(batch, (Batch, GraphBatch)):
-        return batch
-    graphs = GraphBatch.from_pyg(batch)
-    if collater.padding is not None:
-        real = graphs[: int(graphs.graph_mask.sum())]._current()
-        graphs = GraphBatch._of(real.updated(without=collater.padding.masks(real)))
-    samples = [transform(graph) for graph in graphs.to_data_list()]
-    return collate(samples) if isinstance(batch, GraphBatch) and collater.flat else collater(samples)
+        return [step for part in transform.transforms for step in batch_steps(part)]
+    return [(step, isinstance(transform, PackedStep) or needs_single_graphs(step)) for step in steps_of(transform)]
 
 
 class Finisher:
@@ -57,21 +46,29 @@ class Finisher:
     def __init__(self, loader: Any) -> None:
         self.collater, self.is_packed = loader._collater, loader.collate_fn is loader._collater
         self.device = None if loader.device is None else torch.empty(0, device=loader.device).device
+        self.collater.has_device = self.device is not None and self.device.type != "cpu"
         self.choose(loader.batch_transform)
 
     def choose(self, transform: Any) -> None:
-        self.transform, self.steps = transform, [] if transform is None else [transform]
-        if needs_single_graphs(transform):
-            self.steps = [
-                functools.partial(map_leaves, functools.partial(_on_each_graph, step, self.collater))
-                if needs_single_graphs(step)
-                else step
-                for step in _steps(transform)
-            ]
+        self.transform, steps = transform, batch_steps(transform)
+        self.first: list[Any] = []  # they run before the batch is finished
+        self.later: list[Callable[[Any], Any]] = []
+        if not any(on_graphs for _, on_graphs in steps):
+            steps, self.later = [], [] if transform is None else [transform]
+        for on_graphs, run in itertools.groupby(steps, lambda step: step[1]):
+            parts = [step for step, _ in run]
+            if not on_graphs:
+                self.later += parts
+            elif self.is_packed and not self.later:
+                self.first = parts
+            else:
+                self.later.append(functools.partial(map_leaves, functools.partial(self.collater.again, parts)))
+        self.collater.has_steps = bool(self.first)
 
     def __call__(self, fetched: Any) -> Any:
-        batch = self.collater.deliver(fetched, self.device) if self.is_packed or self.device is not None else fetched
-        for step in self.steps:
+        is_open = not self.is_packed and self.device is None
+        batch = fetched if is_open else self.collater.deliver(fetched, self.device, self.first)
+        for step in self.later:
             if (batch := step(batch)) is None:
                 raise TypeError("batch_transform returned None. It must return the batch.")
         return batch

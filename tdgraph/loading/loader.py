@@ -18,11 +18,13 @@ from tdgraph.loading.budget import BudgetSampler, advance, check_batch, count_us
 from tdgraph.loading.checkpoint import Progress, side_generator
 from tdgraph.loading.collater import Collater, PygCollater
 from tdgraph.loading.fetch import Fetcher, Gather, StreamPacker, start_worker, unchanged
-from tdgraph.loading.finish import Finisher, needs_single_graphs
+from tdgraph.loading.finish import Finisher, batch_steps
 from tdgraph.loading.sampling import Tickets, Turn, draw_seed, epoch_keeper, length
-from tdgraph.loading.sources import NotPacked, Resolver
+from tdgraph.loading.sources import NotPacked, Resolver, unwrapped
+from tdgraph.loading.transformed import chain_of
 from tdgraph.packed.field import Fields
 from tdgraph.packed.pad import Padding
+from tdgraph.pyg.chains import takes_batches
 
 _NOT_RUNNING = dict.fromkeys(("_inner", "_latest", "_earlier", "_trained", "_shown"))
 
@@ -36,8 +38,15 @@ class DataLoader(TorchLoader):  # type: ignore[type-arg]
         device: where batches arrive. For a GPU, each is copied in one piece while the one before is in use.
         pad_to: the arguments of `GraphBatch.pad_to`, such as {"nodes": 512, "edges": 1024, "graphs": 33}.
         batch_transform: a function of each whole batch. It runs in the main process, after the move to `device`.
-            One of PyG's transforms that would take the batch for one graph runs on each graph instead.
+            A transform of tdgraph's runs before padding. One of PyG's that would take the batch for one graph runs
+            on each graph instead.
         kwargs: those of `torch.utils.data.DataLoader`. A `collate_fn` is honoured.
+
+    >>> import torch
+    >>> from torch_geometric.data import Data
+    >>> graphs = [Data(x=torch.ones(size, 4)) for size in (2, 3, 1)]
+    >>> [batch.ptr.tolist() for batch in DataLoader(graphs, batch_size=2)]
+    [[0, 2, 5], [0, 1]]
     """
 
     dataset, batch_sampler, collate_fn = ShownToAccelerate(), ShownToAccelerate(), ShownToAccelerate()  # type: ignore
@@ -99,17 +108,26 @@ class DataLoader(TorchLoader):  # type: ignore[type-arg]
 
     def explain(self) -> str:
         """How the next epoch will make its batches, why, and what would be faster."""
-        note = " batch_transform runs on each graph, since PyG's would take a batch for one graph."
-        note *= needs_single_graphs(self.batch_transform)
+        note = self._explain_transforms()
         try:
             selector = self._gather().selector
         except NotPacked as reason:
             return (
-                f"collate: graphs are fetched one by one, because {reason}. For the compiled gather, load from "
-                f"GraphBatch.from_pyg(dataset), which applies a deterministic transform once, and write a random "
-                f"one as a function of a whole batch, for batch_transform=.{note}"
+                f"collate: graphs are fetched one by one, because {reason}.{note} For the compiled gather, take "
+                f"transforms from tdgraph.transforms, or load from GraphBatch.from_pyg(dataset), which applies a "
+                f"deterministic transform once."
             )
         return f"gather: {selector.describe()}{note}"
+
+    def _explain_transforms(self) -> str:
+        notes, batches = [], self.collate_fn is self._collater and self.batch_sampler is not None
+        for head, tail in map(chain_of, unwrapped(self.dataset)):
+            notes += [("On each graph", head + tail * (not batches)), ("Once for each batch", tail * batches)]
+        steps = batch_steps(self.batch_transform)
+        single = [step for step, on_graphs in steps if on_graphs and not takes_batches(step)]
+        notes.append(("Of batch_transform, on each graph", single))
+        texts = (f" {when}: {', '.join(map(_name, steps))}." for when, steps in notes if steps)
+        return "".join(dict.fromkeys(texts))
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in ("output", "fields", "pad_to") and "_collater" in self.__dict__:
@@ -166,6 +184,10 @@ class DataLoader(TorchLoader):  # type: ignore[type-arg]
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next epoch the rest of the one in which `state` was taken; after its last batch, the next one."""
         self._loaded = checkpoint.load(self, state)
+
+
+def _name(step: Any) -> str:
+    return getattr(step, "__name__", type(step).__name__)
 
 
 class _Epoch:
@@ -238,11 +260,13 @@ class _Epoch:
                 raise
             self._start({})  # saved after the last batch, which a sampler without a length could not tell
             return next(self)
-        if budget is not None and self.inner.dataset.gather is None and loader.pad_to is None:
-            check_batch(budget, fetched)
         if loader.batch_transform is not self.finish.transform:
             self.finish.choose(loader.batch_transform)
         batch = self.finish(fetched)
+        if budget is not None and loader.pad_to is None:
+            fetcher = self.inner.dataset
+            if fetcher.gather is None or fetcher.has_batch_steps:
+                check_batch(budget, fetched)
         progress.delivered += 1
         if tickets is not None:
             tickets.deliver(place)

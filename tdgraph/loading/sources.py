@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import bisect
 import contextlib
+import itertools
 import operator
 import weakref
 from collections.abc import Collection, Iterable
@@ -15,12 +17,13 @@ from torch_geometric.data import OnDiskDataset
 from tdgraph.batch import GraphBatch
 from tdgraph.internals import pyg
 from tdgraph.internals.torch import version
-from tdgraph.packed.field import Fields
+from tdgraph.packed.field import Fields, IfPresent
 from tdgraph.packed.indices import check_indices
 from tdgraph.packed.join import reconcile
 from tdgraph.packed.model import Packed
 from tdgraph.packed.select import positions, wrapped
 from tdgraph.pyg import read
+from tdgraph.pyg.chains import steps_of
 from tdgraph.pyg.read_storage import Storage
 from tdgraph.pyg.rules import Unsupported
 
@@ -44,11 +47,18 @@ class Stamp:
 
 
 class PackedDataset(NamedTuple):
-    """Item i of the data set is graph `numbers[i]` of `parts`, counted through; or graph i, without `numbers`."""
+    """Item i of the data set is graph `numbers[i]` of `parts`, counted through; or graph i, without `numbers`.
+
+    Attributes:
+        chains: the steps of each transform that is still to run; none if no item has one.
+        chain_of: if there are several, which of them each item has.
+    """
 
     parts: list[Packed]
     numbers: np.ndarray | None
     stamp: Stamp
+    chains: list[list[Any]]
+    chain_of: np.ndarray | None
 
 
 class _Base(NamedTuple):
@@ -59,6 +69,15 @@ class _Base(NamedTuple):
     size: int
     used: list[Numbers]
 
+
+class _Walk(NamedTuple):
+    """What a walk through the wrappers has found. A graph's number has its transform's above `_CHAIN_BITS`."""
+
+    bases: dict[int, _Base]
+    transforms: list[Any]
+
+
+_CHAIN_BITS = 44
 
 # Loaders over parts of one data set, as in cross-validation, share its reading.
 _storages: weakref.WeakValueDictionary[Any, Storage] = weakref.WeakValueDictionary()
@@ -76,82 +95,106 @@ class Resolver:
         return Resolver, (self.fields, self.exclude)
 
     def __call__(self, dataset: Any) -> PackedDataset:
-        bases: dict[int, _Base] = {}
-        numbers, stamp = _visit(dataset, None, bases), Stamp()
-        found = [self._look_at(base, stamp) for base in bases.values()]
-        if self._latest is None or self._latest[0] != stamp:
-            self._latest = stamp, self._parts(found)
-        is_whole = isinstance(numbers, range) and numbers == range(sum(base.size for base in bases.values()))
-        chosen = None if is_whole else positions(numbers)
-        order = numbers if chosen is None else chosen.tobytes()
-        return PackedDataset(self._latest[1], chosen, Stamp(stamp.things, [*stamp.values, order]))
-
-    def _look_at(self, base: _Base, stamp: Stamp) -> Packed | Storage:
-        dataset = base.dataset
-        if isinstance(dataset, GraphBatch):
-            packed = dataset._current()
-            stamp.things += [*packed.columns.values(), *map(packed.offsets, packed.segments)]
-            stamp.values += [*packed.schema.roles.items(), *map(version, packed.tensors().values())]
-            return packed
-        key = id(pyg.storage(dataset)), repr(self.fields), *self.exclude
-        storage = _storages.get(key)
-        if storage is None or not all(storage.is_current(dataset, used) for used in base.used):
-            try:
-                storage = Storage(dataset, self.fields, self.exclude)
-            except Unsupported as error:
-                raise NotPacked(str(error)) from error
-            if storage.packed.device.type != "cpu":  # there, a check in each batch would wait for the device
-                check_indices(storage.packed)
-            _storages[key] = storage
-        stamp.things.append(storage)
-        return storage
-
-    def _parts(self, found: list[Packed | Storage]) -> list[Packed]:
-        parts = [each.packed if isinstance(each, Storage) else self._as_declared(each) for each in found]
-        if len({(part.schema.data_class, tuple(part.schema.roles)) for part in parts if len(part)}) > 1:
-            raise NotPacked("the joined data sets differ in their class of graphs or in their fields")
+        walk = _Walk({}, [])
+        numbers, chains = _visit(dataset, None, walk), list(map(steps_of, walk.transforms))
+        chains, chain_of = chains if any(chains) else [], None
+        if len(walk.transforms) > 1:
+            which, numbers = np.divmod(positions(numbers), 1 << _CHAIN_BITS)
+            chain_of = which if chains else None
+        # The options refer to the transformed graphs. A declaration holds for what is already there.
+        options = (IfPresent(self.fields or {}), ()) if chains else (self.fields, self.exclude)
+        stamp = Stamp(values=[bool(chains)])
         try:
-            return list(reconcile(parts))
+            found = [_look_at(base, stamp, id(self), *options) for base in walk.bases.values()]
         except ValueError as error:
-            raise NotPacked(f"the joined data sets do not fit together: {error}") from error
+            if not chains:
+                raise
+            raise NotPacked(f"before its transform, {error}") from error
+        if self._latest is None or self._latest[0] != stamp:
+            self._latest = stamp, _parts(found, *options)
+        is_whole = isinstance(numbers, range) and numbers == range(sum(base.size for base in walk.bases.values()))
+        chosen = None if is_whole else positions(numbers)
+        order = [numbers if chosen is None else chosen.tobytes(), chain_of is None or chain_of.tobytes()]
+        stamp = Stamp([*stamp.things, *itertools.chain(*chains)], [*stamp.values, *order])
+        return PackedDataset(self._latest[1], chosen, stamp, chains, chain_of)
 
-    def _as_declared(self, packed: Packed) -> Packed:
-        packed = read.redeclare(packed, self.fields).with_unseen(())
-        return packed.updated(without=[each for each in packed.schema.roles if each[1] in self.exclude])
+
+def _look_at(
+    base: _Base, stamp: Stamp, reader: int, fields: Fields | None, exclude: Collection[str]
+) -> Packed | Storage:
+    dataset = base.dataset
+    if isinstance(dataset, GraphBatch):
+        packed = dataset._current()
+        stamp.things += [*packed.columns.values(), *map(packed.offsets, packed.segments)]
+        stamp.values += [*packed.schema.roles.items(), *map(version, packed.tensors().values())]
+        return packed
+    key = id(pyg.storage(dataset)), repr(fields), type(fields), *exclude
+    storage = _storages.get(key) or _storages.get((*key, reader))
+    if storage is None or not all(storage.is_current(dataset, used) for used in base.used):
+        try:
+            storage = Storage(dataset, fields, exclude)
+        except Unsupported as error:
+            raise NotPacked(str(error)) from error
+        if storage.packed.device.type != "cpu":  # there, a check in each batch would wait for the device
+            check_indices(storage.packed)
+        _storages.pop(key, None)
+        _storages[(*key, reader) if storage.has_copies() else key] = storage
+    stamp.things.append(storage)
+    return storage
+
+
+def _parts(found: list[Packed | Storage], fields: Fields | None, exclude: Collection[str]) -> list[Packed]:
+    parts = [each.packed if isinstance(each, Storage) else as_asked(each, fields, exclude) for each in found]
+    if len({(part.schema.data_class, tuple(part.schema.roles)) for part in parts if len(part)}) > 1:
+        raise NotPacked("the joined data sets differ in their class of graphs or in their fields")
+    try:
+        return list(reconcile(parts))
+    except ValueError as error:
+        raise NotPacked(f"the joined data sets do not fit together: {error}") from error
+
+
+def as_asked(packed: Packed, fields: Fields | None, exclude: Collection[str]) -> Packed:
+    """With the loader's declarations, and without the fields that it excludes."""
+    packed = read.redeclare(packed, fields).with_unseen(())
+    return packed.updated(without=[each for each in packed.schema.roles if each[1] in exclude])
 
 
 _ACCESS = ("__getitem__", "__getitems__")
 
 
-def _visit(dataset: Any, items: Numbers | None, bases: dict[int, _Base]) -> Numbers:
-    """The numbers of the graphs that are its `items`, or all its items. `bases` gains what they lie in."""
+def _visit(dataset: Any, items: Numbers | None, walk: _Walk) -> Numbers:
+    """The numbers of the graphs that are its `items`, or all its items. `walk` gains what they lie in."""
     for wrapper in (Subset, ConcatDataset):
         if isinstance(dataset, wrapper) and (name := read.overrides(dataset, wrapper, *_ACCESS)):
             raise NotPacked(f"{type(dataset).__name__} has a {name}() of its own")
     if isinstance(dataset, ConcatDataset):
-        return _visit_joined(dataset, items, bases)
+        return _visit_joined(dataset, items, walk)
     if isinstance(dataset, Subset):
-        return _visit(dataset.dataset, _take(dataset.indices, items), bases)
+        return _visit(dataset.dataset, _take(dataset.indices, items), walk)
     if isinstance(dataset, GraphBatch):
         key, size = id(dataset), len(dataset._graphs("loading"))
         used = _take(range(size), items)
-    elif reason := read.why_not_packed(dataset):
+    elif reason := read.why_not_packed(dataset, transformed=True):
         raise NotPacked(reason)
     else:
         key, size, used = id(pyg.storage(dataset)), dataset.len(), _take(dataset.indices(), items)
-    base = bases.setdefault(key, _Base(dataset, sum(each.size for each in bases.values()), size, []))
+    base = walk.bases.setdefault(key, _Base(dataset, sum(each.size for each in walk.bases.values()), size, []))
     base.used.append(used := _within(used, size))
-    return range(base.first, base.first + len(used)) if isinstance(used, range) else used + base.first
+    transform = None if isinstance(dataset, GraphBatch) else dataset.transform
+    chain = next((at for at, each in enumerate(walk.transforms) if each is transform), len(walk.transforms))
+    walk.transforms[chain : chain + 1] = [transform]
+    first = base.first + (chain << _CHAIN_BITS)
+    return range(first, first + len(used)) if isinstance(used, range) else used + first
 
 
-def _visit_joined(dataset: ConcatDataset[Any], items: Numbers | None, bases: dict[int, _Base]) -> np.ndarray:
+def _visit_joined(dataset: ConcatDataset[Any], items: Numbers | None, walk: _Walk) -> np.ndarray:
     if items is None:
-        return np.concatenate([positions(_visit(each, None, bases)) for each in dataset.datasets])
+        return np.concatenate([positions(_visit(each, None, walk)) for each in dataset.datasets])
     starts, numbers = np.array([0, *dataset.cumulative_sizes]), positions(_within(items, len(dataset))).copy()
     order = numbers.argsort(kind="stable")
     cuts = np.searchsorted(numbers[order], starts)
     for each, start, own in zip(dataset.datasets, starts, np.split(order, cuts[1:-1])):
-        numbers[own] = positions(_visit(each, numbers[own] - start, bases))
+        numbers[own] = positions(_visit(each, numbers[own] - start, walk))
     return numbers
 
 
@@ -173,18 +216,48 @@ def _take(indices: Any, items: Numbers | None) -> Numbers:
     return positions(indices[items] if hasattr(indices, "shape") else list(map(indices.__getitem__, items.tolist())))
 
 
+def _is_plain(dataset: Any, wrapper: type) -> bool:
+    return isinstance(dataset, wrapper) and not read.overrides(dataset, wrapper, *_ACCESS)
+
+
+def unwrapped(dataset: Any) -> list[Any]:
+    """The data sets within `Subset` and `ConcatDataset`."""
+    if _is_plain(dataset, Subset):
+        return unwrapped(dataset.dataset)
+    return (
+        [each for part in dataset.datasets for each in unwrapped(part)]
+        if _is_plain(dataset, ConcatDataset)
+        else [dataset]
+    )
+
+
+def locate(dataset: Any, item: int) -> tuple[Any, int]:
+    """The one of `unwrapped(dataset)` that has this item, and its number there."""
+    if _is_plain(dataset, Subset):
+        return locate(dataset.dataset, dataset.indices[item])
+    if not _is_plain(dataset, ConcatDataset):
+        return dataset, item
+    item = range(len(dataset))[item]
+    part = bisect.bisect_right(dataset.cumulative_sizes, item)
+    return locate(dataset.datasets[part], item - (part and dataset.cumulative_sizes[part - 1]))
+
+
+def transform_of(dataset: Any) -> Any:
+    return getattr(dataset, "__dict__", {}).get("transform")
+
+
 def stamp_of(dataset: Any, resolver: Resolver | None) -> Stamp:
     """Of a data set that is not packed, it covers the length, the transform and the members of a list."""
     if resolver is not None:
         with contextlib.suppress(NotPacked):
             return resolver(dataset).stamp
-    things = dataset if type(dataset) is list else [getattr(dataset, "__dict__", {}).get("transform")]
+    things = dataset if type(dataset) is list else [transform_of(each) for each in unwrapped(dataset)]
     return Stamp(things, [len(dataset) if hasattr(dataset, "__len__") else None])
 
 
 def fetch_samples(dataset: Any, items: Any) -> Any:
     """As torch fetches them, but that a slice of PyG's `OnDiskDataset` gives its own graphs."""
-    if isinstance(dataset, Subset) and not read.overrides(dataset, Subset, *_ACCESS):
+    if _is_plain(dataset, Subset):
         return fetch_samples(dataset.dataset, [dataset.indices[item] for item in items])
     if isinstance(dataset, OnDiskDataset) and not read.overrides(dataset, OnDiskDataset, "__getitems__"):
         rows = dataset.indices()

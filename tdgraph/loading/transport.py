@@ -11,6 +11,7 @@ from torch.utils.data import get_worker_info
 
 from tdgraph.loading.collater import leaves, map_leaves
 from tdgraph.loading.packed_batch import PackedBatch
+from tdgraph.loading.transformed import Untransformed
 from tdgraph.packed.keys import field_name
 
 
@@ -28,7 +29,9 @@ def for_transport(fetched: Any) -> Any:
     """In a worker, put each `PackedBatch` in one block of shared memory. torch would take one for each tensor."""
     if get_worker_info() is None:
         return fetched
-    fetched = map_leaves(lambda value: value.bundle(shared=True) if isinstance(value, PackedBatch) else value, fetched)
+    fetched = map_leaves(
+        lambda value: value.bundle(shared=True) if isinstance(value, (PackedBatch, Untransformed)) else value, fetched
+    )
     try:
         return _Pickled(fetched)
     except Exception as error:
@@ -36,6 +39,12 @@ def for_transport(fetched: Any) -> Any:
 
 
 def _culprit(fetched: Any) -> str:
+    if isinstance(fetched, Untransformed):
+        try:
+            ForkingPickler.dumps([group.steps for group in fetched.groups])
+        except Exception:
+            return "The data set's transform cannot be pickled, so it cannot leave a worker for the main process"
+        fetched = [group.graphs for group in fetched.groups]
     for part in leaves(fetched):
         for key, column in part.packed.columns.items() if isinstance(part, PackedBatch) else ():
             if isinstance(column, Tensor):

@@ -19,6 +19,7 @@ MAIN_LEVELS = ("node", "edge", "graph")
 # Names that only settle a tie: those of the nodes, those of the edges, and those of a graph, with their shapes.
 USUAL_LEVELS = {
     **dict.fromkeys(("force", "forces", "velocity", "velocities", "positions", "atomic_numbers", "charges"), "node"),
+    **dict.fromkeys(("normal", "random_walk_pe", "laplacian_eigenvector_pe"), "node"),
     **dict.fromkeys(("train_mask", "val_mask", "test_mask"), "node"),
     **dict.fromkeys(("dist", "distance", "distances", "shifts", "unit_shifts", "cell_offsets"), "edge"),
 }

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Set
 from typing import NamedTuple
 
 import numpy as np
@@ -55,13 +55,17 @@ def _compact(mask: Tensor, old: Segments) -> _Kept:
     return _Kept(mask, ptr.cpu().numpy(), torch.where(mask, before[:-1] - ptr[old.index], -1), mask.nonzero()[:, 0])
 
 
-def keep_rows(packed: Packed, masks: Mapping[SetKey, Tensor]) -> Packed:
-    """Only the rows in `masks`. An edge or a row of a further set goes when something it points to goes."""
-    roles = packed.schema.roles
+def keep_rows(
+    packed: Packed, masks: Mapping[SetKey, Tensor], settle: Callable[[Packed, Set[SetKey]], Packed] | None = None
+) -> Packed:
+    """Only the rows in `masks`. An edge or a row of a further set goes when something it points to goes.
+
+    Args:
+        settle: deals with the fields that may or may not belong to the sets that are cut. By default they are an error.
+    """
     kept, indices = _follow_indices(packed, masks)
-    for key, role in roles.items():
-        check_named(packed, key, kept)
-        _refuse_doubt(packed, key, role, kept)
+    packed = (settle or _refuse_doubts)(packed, kept.keys())
+    roles = packed.schema.roles
     columns = {}
     for key, old in packed.tensors().items():
         role, column = roles[key], indices.get(key, old)
@@ -90,7 +94,7 @@ def _follow_indices(packed: Packed, masks: Mapping[SetKey, Tensor]) -> tuple[dic
         for key, role in packed.schema.roles.items():
             if targets.isdisjoint(role.points_to):
                 continue
-            indices[key], stays = _renumber(packed, key, role, kept)
+            indices[key], stays = renumber(packed, key, {each: rows.places for each, rows in kept.items()})
             if _leads(key, role) and (role.set not in kept or (kept[role.set].mask & ~stays).any()):
                 stays = stays & kept[role.set].mask if role.set in kept else stays
                 kept[role.set] = _compact(stays, packed.segments[role.set])
@@ -98,10 +102,13 @@ def _follow_indices(packed: Packed, masks: Mapping[SetKey, Tensor]) -> tuple[dic
     return kept, indices
 
 
-def _renumber(packed: Packed, key: Key, role: Role, kept: Mapping[SetKey, _Kept]) -> tuple[Tensor, Tensor]:
-    """An index, with -1 for what is dropped; and the mask of its rows that point to nothing dropped."""
-    column = packed.columns[key]
-    if (result := _renumber_on_kernel(packed, column, role, kept)) is not None:
+def renumber(packed: Packed, key: Key, tables: Mapping[SetKey, Tensor]) -> tuple[Tensor, Tensor]:
+    """An index after its targets have moved, and the mask of its rows that point to nothing dropped.
+
+    `tables` has each old row's new place in its graph, or -1, for the sets that have moved.
+    """
+    column, role = packed.columns[key], packed.schema.roles[key]
+    if (result := _renumber_on_kernel(packed, column, role, tables)) is not None:
         return result
     if column.is_floating_point() or column.dtype is torch.bool or outside_graph(column, role, packed.segments).any():
         raise ValueError(
@@ -110,10 +117,10 @@ def _renumber(packed: Packed, key: Key, role: Role, kept: Mapping[SetKey, _Kept]
         )
     places, new = shift(column.long(), role, packed.segments), column
     for which, target in enumerate(role.points_to):
-        if target in kept and len(kept[target].places):
+        if target in tables and len(tables[target]):
             flags = [places.new_full((1,), at == which, dtype=torch.bool) for at in range(len(role.points_to))]
             mine = along_rows(flags, places, role.dim) & (places >= 0)
-            new = torch.where(mine, kept[target].places[places * mine], new)
+            new = torch.where(mine, tables[target][places * mine], new)
     stays = ((new >= 0) | (places < 0)).movedim(role.dim, 0)
     return new.to(column.dtype if column.dtype.is_signed else torch.int64), stays.flatten(1).all(
         1
@@ -121,14 +128,14 @@ def _renumber(packed: Packed, key: Key, role: Role, kept: Mapping[SetKey, _Kept]
 
 
 def _renumber_on_kernel(
-    packed: Packed, column: Tensor, role: Role, kept: Mapping[SetKey, _Kept]
+    packed: Packed, column: Tensor, role: Role, tables: Mapping[SetKey, Tensor]
 ) -> tuple[Tensor, Tensor] | None:
     vectors = kernel_vectors(column, role, packed.segments)
-    if vectors is None or not all(target in kept for target in role.points_to):
+    if vectors is None or not all(target in tables for target in role.points_to):
         return None
     new, stays = np.empty(column.shape, np.int64), np.ones(column.shape[-1], bool)
     for at, ((values, rows, starts), out) in enumerate(zip(vectors, new if role.dim else [new])):
-        table = kept[role.points_to[at if len(role.points_to) > 1 else 0]].places.numpy()
+        table = tables[role.points_to[at if len(role.points_to) > 1 else 0]].numpy()
         if not kernels.on_host("index").look_up(values, out, rows, starts, table, stays):
             return None
     return torch.from_numpy(new), torch.from_numpy(stays)
@@ -145,12 +152,19 @@ def _check_renumbered(packed: Packed, key: Key, column: Tensor) -> None:
         warn_if_no_index(packed, key)
 
 
-def _refuse_doubt(packed: Packed, key: Key, role: Role, masks: Mapping[SetKey, _Kept]) -> None:
-    if role.alternatives and not masks.keys().isdisjoint((role.set, *role.points_to, *role.alternatives)):
+def _refuse_doubts(packed: Packed, sets: Set[SetKey]) -> Packed:
+    for key, role in packed.schema.roles.items():
+        check_named(packed, key, sets)
+        _refuse_doubt(packed, key, role, sets)
+    return packed
+
+
+def _refuse_doubt(packed: Packed, key: Key, role: Role, sets: Set[SetKey]) -> None:
+    if role.alternatives and not sets.isdisjoint((role.set, *role.points_to, *role.alternatives)):
         raise undecided(key, role)
     if role.kind is SPARSE and not role.declared and len(packed) and not isinstance(packed.columns[key][0], Mapping):
         fault = "is sparse or otherwise no dense tensor"
-    elif lists_rows(packed, key, masks):
+    elif lists_rows(packed, key, sets):
         fault = "is no tensor, but has an entry for each row that is being cut"
     else:
         return

@@ -21,6 +21,7 @@ from tdgraph.packed.model import Packed, Role
 from tdgraph.packed.roles import Draft
 from tdgraph.packed.select import positions, select, wrapped
 from tdgraph.pyg.assemble import assemble
+from tdgraph.pyg.chains import split_chain
 from tdgraph.pyg.read_batch import checked_lengths, read_batch
 from tdgraph.pyg.read_graphs import as_graph, read_graphs
 from tdgraph.pyg.read_storage import Storage
@@ -37,12 +38,16 @@ def overrides(thing: Any, base: type, *names: str) -> str:
     return ""
 
 
-def why_not_packed(dataset: Any) -> str:
-    """Why the graphs of `dataset` must be fetched one by one, or "" if its storage says what they are."""
+def why_not_packed(dataset: Any, transformed: bool = False) -> str:
+    """Why the graphs of `dataset` must be fetched one by one, or "" if its storage says what they are.
+
+    Args:
+        transformed: the caller will run a transform that takes whole batches.
+    """
     kind = type(dataset).__name__
     if not isinstance(dataset, InMemoryDataset):
         return f"a {kind} is no InMemoryDataset"
-    if dataset.transform is not None:
+    if dataset.transform is not None and (not transformed or split_chain(dataset.transform)[0]):
         return "the data set's transform runs on every access"
     if name := overrides(dataset, InMemoryDataset, "get", "__getitem__", "__getitems__"):
         return f"{kind} has a {name}() of its own"

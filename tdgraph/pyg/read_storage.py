@@ -83,6 +83,15 @@ class Storage:
             for now, then in zip(lists, self._lists)
         )
 
+    def has_copies(self) -> bool:
+        """Whether a tensor was copied, and so would miss a write that torch does not count, as one through NumPy."""
+        own = {
+            each.untyped_storage().data_ptr() for each in self._state[0] if isinstance(each, Tensor) and is_raw(each)
+        }
+        return not all(
+            is_raw(each) and each.untyped_storage().data_ptr() in own for each in self.packed.tensors().values()
+        )
+
     def _store_slices(self, store: Store) -> Mapping[Any, Any]:
         return self._slices if store is None else self._slices.get(store, {})
 

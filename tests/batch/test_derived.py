@@ -35,8 +35,8 @@ def test_a_write_to_an_index_is_seen_in_inference_mode():
         batch = collate([A(), B()])
         assert batch.edge_index[1].tolist() == [1, 3, 4]
         batch.edges["edge_index"].values()[:, 1] = 0
-        assert (held := batch.edge_index)[1].tolist() == [0, 2, 2]
-        assert batch.edge_index is held
+        held = batch.edge_index
+        assert held[1].tolist() == [0, 2, 2] and batch.edge_index is held
         held[0, 0] = 1
         with pytest.raises(RuntimeError, match="changed in place"):
             batch.to_pyg()

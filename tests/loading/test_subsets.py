@@ -3,11 +3,12 @@
 import random
 
 import pytest
+import torch
 from torch.utils.data import ConcatDataset, Subset
 from torch_geometric.data import Batch
 
 from tdgraph import DataLoader, collate
-from tests.graphs import InMemory, assert_same, molecules
+from tests.graphs import A, InMemory, assert_same, molecules
 
 
 class Watched(list):
@@ -65,3 +66,10 @@ def test_any_nesting_of_wrappers(seed):
     loader = DataLoader(dataset, 99)
     assert loader.explain().startswith("gather")
     assert_same(next(iter(loader)), Batch.from_data_list(expected))
+
+
+def test_a_new_loader_reads_again_what_an_earlier_one_copied():
+    dataset = InMemory([A(), A().update({"edge_index": torch.empty(2, 0)})])  # which makes the index floating
+    earlier = iter(DataLoader(dataset, 2))
+    dataset._data.edge_index.numpy()[:] = 0
+    assert next(iter(DataLoader(dataset, 2))).edge_index.tolist() == [[0], [0]] != next(earlier).edge_index.tolist()

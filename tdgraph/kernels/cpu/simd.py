@@ -7,7 +7,7 @@ from typing import Any
 
 from llvmlite import ir
 from numba import types
-from numba.extending import intrinsic
+from numba.extending import intrinsic, models, register_model
 
 RUN = 32
 _INDEX = ir.IntType(32)
@@ -21,6 +21,64 @@ def _lanes(numbers: Iterable[int]) -> Any:
 def _splat(builder: Any, value: Any) -> Any:
     one = builder.insert_element(ir.Constant(ir.VectorType(value.type, 1), None), value, _INDEX(0))
     return builder.shuffle_vector(one, one, _lanes([0] * RUN))
+
+
+class _Run(types.Type):  # type: ignore[misc]
+    """RUN values that stay in registers."""
+
+    def __init__(self, dtype: Any) -> None:
+        self.dtype = dtype
+        super().__init__(f"Run({dtype})")
+
+
+@register_model(_Run)
+class _RunModel(models.PrimitiveModel):  # type: ignore[misc]
+    def __init__(self, manager: Any, run: _Run) -> None:
+        super().__init__(manager, run, ir.VectorType(manager.lookup(run.dtype).get_value_type(), RUN))
+
+
+def _load(builder: Any, items: Any, kind: Any) -> Any:
+    return builder.load(builder.bitcast(items, kind.as_pointer()), align=1, typ=kind)
+
+
+@intrinsic
+def load_run(context: Any, items: Any) -> Any:
+    """items[:RUN]"""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return _load(builder, args[0], context.get_value_type(signature.return_type))
+
+    return _Run(items.dtype)(items), generate
+
+
+@intrinsic
+def add_run(context: Any, run: Any, items: Any) -> Any:
+    """run + items[:RUN]"""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.fadd(args[0], _load(builder, args[1], args[0].type))
+
+    return run(run, items), generate
+
+
+@intrinsic
+def scale_run(context: Any, run: Any, factor: Any) -> Any:
+    """run * factor"""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.fmul(args[0], _splat(builder, args[1]))
+
+    return run(run, run.dtype), generate
+
+
+@intrinsic
+def store_run(context: Any, items: Any, run: Any) -> Any:
+    """items[:RUN] = run"""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        builder.store(args[1], builder.bitcast(args[0], args[1].type.as_pointer()), align=1)
+
+    return types.void(items, run), generate
 
 
 @intrinsic
@@ -41,7 +99,7 @@ def sum_run(context: Any, items: Any, count: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         zeros = _splat(builder, context.get_constant(items.dtype, 0))
         wanted = builder.icmp_signed("<", _lanes(range(RUN)), _splat(builder, builder.trunc(args[1], _INDEX)))
-        loaded = builder.load(builder.bitcast(args[0], zeros.type.as_pointer()), align=1, typ=zeros.type)
+        loaded = _load(builder, args[0], zeros.type)
         vector = builder.select(wanted, loaded, zeros)
         while half := vector.type.count // 2:
             vector = builder.fadd(

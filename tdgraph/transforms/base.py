@@ -1,0 +1,150 @@
+"""`BatchTransform`, `Compose`, and what the transforms of this package have in common."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+from collections.abc import Sequence
+from typing import Any
+
+from torch_geometric import transforms as pyg
+from torch_geometric.data.data import BaseData
+
+from tdgraph.batch import GraphBatch
+from tdgraph.internals.pyg import GRAPH_CLASSES
+from tdgraph.packed.model import Packed
+from tdgraph.pyg.chains import PackedStep, steps_of, takes_batches
+from tdgraph.pyg.rules import Unsupported
+from tdgraph.transforms.convert import is_single_data, on_each_graph, on_graphs
+from tdgraph.transforms.errors import BadGraph, NoBatchedForm
+
+
+class BatchTransform(PackedStep, pyg.BaseTransform):  # type: ignore[misc]
+    """The base of a transform that runs once for each batch. Override `forward`.
+
+    It can be called on a `GraphBatch`, a `Batch`, a `Data` or a list of them, and returns the same kind. A whole
+    data set gives a `GraphBatch`. `forward` always gets a `GraphBatch`, and must treat each graph on its own.
+
+    >>> import torch
+    >>> from torch_geometric.data import Data
+    >>> class CenterFeatures(BatchTransform):
+    ...     def forward(self, batch):
+    ...         batch.x = batch.x - batch.broadcast(batch.pool("x", "mean"))
+    ...         return batch
+    >>> CenterFeatures()(Data(x=torch.tensor([1.0, 3.0]))).x
+    tensor([-1.,  1.])
+    """
+
+    def __call__(self, data: Any) -> Any:
+        return on_graphs(data, self._forward)
+
+    def forward(self, batch: Any) -> Any:
+        """A batch with the same number of graphs. `batch` is a shallow copy, so its fields may be assigned."""
+        raise NotImplementedError(f"{type(self).__name__} must override forward()")
+
+    def _forward(self, packed: Packed) -> Packed:
+        return self._checked(self.forward(GraphBatch._of(packed)), len(packed))
+
+    def _run(self, packed: Packed) -> Packed:
+        return self._checked(self(GraphBatch._of(packed)), len(packed))
+
+    def _checked(self, result: Any, count: int) -> Packed:
+        name = type(self).__name__
+        if not isinstance(result, GraphBatch):
+            raise TypeError(f"{name} returned a {type(result).__name__}. It must return the GraphBatch.")
+        if result.num_graphs != count:
+            raise ValueError(f"{name} returned {result.num_graphs} graphs for {count}. It must keep each graph.")
+        return result._current()
+
+
+def run_steps(packed: Packed, steps: Sequence[Any]) -> Packed:
+    """Each in turn: on the whole batch if it can, and else on each graph."""
+    for step in steps:
+        packed = step._run(packed) if takes_batches(step) else on_each_graph(packed, step)
+    return packed
+
+
+class Builtin(BatchTransform):
+    """A transform of this package. `_apply` does its work."""
+
+    def _apply(self, packed: Packed) -> Packed:
+        raise NotImplementedError
+
+    def forward(self, data: Any) -> Any:
+        return on_graphs(data, self._transform)
+
+    def _is_as_shipped(self) -> bool:
+        return all(getattr(type(self), name).__module__ == __name__ for name in ("forward", "__call__"))
+
+    def _forward(self, packed: Packed) -> Packed:
+        return self._transform(packed) if type(self).forward is Builtin.forward else super()._forward(packed)
+
+    def _run(self, packed: Packed) -> Packed:
+        return self._transform(packed) if self._is_as_shipped() else super()._run(packed)
+
+    def _transform(self, packed: Packed) -> Packed:
+        try:
+            return self._apply(packed) if len(packed) else packed
+        except BadGraph as error:
+            raise BadGraph(f"{type(self).__name__}: {error.text}", error.graph) from None
+        except NoBatchedForm as reason:
+            unusual = str(reason)
+        return self._fall_back(packed, unusual)
+
+    def _fall_back(self, packed: Packed, reason: str) -> Packed:
+        raise ValueError(f"{type(self).__name__}: {reason}")
+
+
+class Replacement(Builtin):
+    """The batched form of the PyG transform that is its next base class, whose arguments and `repr` it inherits.
+
+    Attributes:
+        _pyg_is_right: PyG's gives the same on one graph, where it is faster than packing that graph.
+    """
+
+    _pyg_is_right = False
+
+    def _takes_batches(self) -> bool:
+        return self._is_as_shipped()
+
+    def __call__(self, data: Any) -> Any:
+        if type(self).forward is Replacement.forward:
+            return self.forward(data)
+        if is_single_data(data):  # a subclass's `forward` was written for one graph
+            return self.forward(copy.copy(data))
+        return on_graphs(data, lambda packed: on_each_graph(packed, self.forward))
+
+    def forward(self, data: Any) -> Any:
+        if not is_single_data(data):
+            return on_graphs(data, self._transform)
+        if self._pyg_is_right:
+            with contextlib.suppress(Exception):  # the batched form then names the cause
+                return self._by_pyg(data)
+        if isinstance(data, GRAPH_CLASSES):
+            with contextlib.suppress(Unsupported):
+                return on_graphs(data, self._transform)
+        return self._by_pyg(data)
+
+    def _by_pyg(self, data: BaseData) -> Any:
+        return super(BatchTransform, self).forward(copy.copy(data))
+
+    def _fall_back(self, packed: Packed, reason: str) -> Packed:
+        return on_each_graph(packed, self._by_pyg)
+
+
+class Compose(Replacement, pyg.Compose):  # type: ignore[misc]
+    """Several transforms in turn. Any that is no `BatchTransform` gets single graphs."""
+
+    def forward(self, data: Any) -> Any:
+        if is_single_data(data) or type(data) in (list, tuple):
+            return super(BatchTransform, self).forward(copy.copy(data))
+        return on_graphs(data, self._transform)
+
+    def __call__(self, data: Any) -> Any:
+        return self.forward(data) if type(self).forward is Compose.forward else super().__call__(data)
+
+    def _steps(self) -> list[Any] | None:
+        return self.transforms if self._is_as_shipped() else None
+
+    def _transform(self, packed: Packed) -> Packed:
+        return run_steps(packed, [step for part in self.transforms for step in steps_of(part)])
