@@ -19,9 +19,22 @@ def empty(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
     size = math.prod(shape) * dtype.itemsize
     if size < HUGE:
         return torch.empty(*shape, dtype=dtype, device=CPU)  # torch parses separate sizes faster
-    raw = np.empty(size + 64, np.uint8)
+    return _aligned(np.empty(size + 64, np.uint8), shape, dtype)
+
+
+def zeros(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    """As `empty`, for `torch.zeros`. Fresh pages are zero already, and NumPy does not fill them again."""
+    size = math.prod(shape) * dtype.itemsize
+    return (
+        torch.zeros(shape, dtype=dtype, device=CPU)
+        if size < HUGE
+        else _aligned(np.zeros(size + 64, np.uint8), shape, dtype)
+    )
+
+
+def _aligned(raw: np.ndarray, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
     start = -raw.ctypes.data % 64
-    return torch.from_numpy(raw[start : start + size]).view(dtype).view(shape).data
+    return torch.from_numpy(raw[start : start + len(raw) - 64]).view(dtype).view(shape).data
 
 
 def dense(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:

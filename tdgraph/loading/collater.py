@@ -22,7 +22,7 @@ from tdgraph.ops.segments import send
 from tdgraph.packed.field import Fields
 from tdgraph.packed.indices import check_indices, shift_all
 from tdgraph.packed.keys import Key, Store
-from tdgraph.packed.model import Flat, Packed
+from tdgraph.packed.model import Flat, Packed, Schema
 from tdgraph.packed.pad import Padding, pad
 from tdgraph.packed.select import narrow
 from tdgraph.pyg.read import is_one_graph
@@ -51,6 +51,10 @@ def leaves(value: Any) -> list[Any]:
     found: list[Any] = []
     map_leaves(found.append, value)
     return found
+
+
+def _is_same(one: Schema, other: Schema) -> bool:
+    return one is other or (one == other and list(one.roles) == list(other.roles))
 
 
 class Collater:
@@ -199,7 +203,7 @@ class Collater:
         if value.numbered is None:
             return GraphBatch._of(packed)
         writer = self._writer
-        if writer is None or writer.schema is not packed.schema or writer.numbered != value.numbered:
+        if writer is None or writer.numbered != value.numbered or not _is_same(writer.schema, packed.schema):
             writer = self._writer = BatchWriter(packed.schema, self.follow, (), value.numbered)
         batch = writer(Flat(packed))
         return batch.pin_memory() if value.is_pinned and self.follow else batch

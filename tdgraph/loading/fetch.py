@@ -13,7 +13,7 @@ from tdgraph.internals.torch import set_worker_dataset
 from tdgraph.loading.collater import Collater
 from tdgraph.loading.packed_batch import PackedBatch
 from tdgraph.loading.sources import NotPacked, PackedDataset, Resolver, fetch_samples, stamp_of, unwrapped
-from tdgraph.loading.transformed import Group, Untransformed, chain_of, fetch_untransformed
+from tdgraph.loading.transformed import Group, Untransformed, fetch_untransformed, has_batch_steps
 from tdgraph.loading.transport import for_transport
 from tdgraph.packed.select import Selector, positions, wrapped
 
@@ -79,7 +79,7 @@ class Fetcher:
     def choose_path(self) -> None:
         self.gather, self.has_batch_steps = None, False
         if self.resolver is not None and isinstance(self.collate, Collater):
-            self.has_batch_steps = any(chain_of(each)[1] for each in unwrapped(self.dataset))
+            self.has_batch_steps = any(map(has_batch_steps, unwrapped(self.dataset)))
             with contextlib.suppress(NotPacked):
                 source = self.resolver(self.dataset)
                 self.gather, self.stamp = Gather(source, self.collate), source.stamp

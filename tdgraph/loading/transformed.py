@@ -19,7 +19,7 @@ from tdgraph.packed.join import cat
 from tdgraph.packed.keys import SetKey
 from tdgraph.packed.model import Packed
 from tdgraph.packed.select import select
-from tdgraph.pyg.chains import split_chain
+from tdgraph.pyg.chains import PackedStep, split_chain, steps_of
 from tdgraph.pyg.read import is_one_graph, overrides
 from tdgraph.pyg.read_graphs import read_graphs
 from tdgraph.transforms.base import run_steps
@@ -79,6 +79,10 @@ def chain_of(dataset: Any) -> tuple[list[Any], list[Any]]:
     return head + tail, []
 
 
+def has_batch_steps(dataset: Any) -> bool:
+    return any(isinstance(step, PackedStep) for step in steps_of(transform_of(dataset)))
+
+
 def fetch_untransformed(dataset: Any, items: Sequence[int], fields: Fields | None) -> Untransformed | list[Any]:
     """Samples one by one, each with the start of its transform. Those that cannot be packed yet get the rest too."""
     samples, chains = [], {}
@@ -92,6 +96,8 @@ def fetch_untransformed(dataset: Any, items: Sequence[int], fields: Fields | Non
             sample = part.get(part.indices()[own]) if tail else fetch_samples(part, [own])[0]
             samples.append(Compose(head)(sample) if head and tail else sample)
         groups.setdefault(id(transform_of(part)) if tail else 0, (tail, []))[1].append(at)
+    if groups.keys() == {0}:
+        return samples
     try:
         packed = [_pack([samples[at] for at in places], fields) for _, places in groups.values()]
     except ValueError:

@@ -21,6 +21,12 @@ def offsets_of(lengths: np.ndarray) -> np.ndarray:
     return offsets
 
 
+def ranges(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+    """The runs `start:start + length`, end to end."""
+    offsets = offsets_of(lengths)
+    return np.arange(offsets[-1]) + (starts - offsets[:-1]).repeat(lengths)
+
+
 _captured: list[Tensor] = []  # a CUDA graph reads these again at each replay
 
 
@@ -124,6 +130,8 @@ class Segments:
     @property
     def position(self) -> Tensor:
         """[N]: each row's place within its segment."""
+        if kernel := kernels.eager_kernel("index", self.ptr):
+            return torch.from_numpy(kernel.positions(self._host))
         return torch.arange(self.total, device=self.ptr.device) - self.ptr[self.index]
 
     def to_dense(self, values: Tensor, fill_value: float = 0, length: int | None = None) -> tuple[Tensor, Tensor]:

@@ -47,6 +47,17 @@ def _shift_on_kernel(values: Tensor, role: Role, segments: Mapping[SetKey, Segme
     return result
 
 
+def shift_pairs(values: Tensor, role: Role, segments: Mapping[SetKey, Segments]) -> tuple[Tensor, bool] | None:
+    """An ordinary `edge_index` on the CPU, shifted, and whether it lay within its graphs. None for any other."""
+    rows = segments[role.set]
+    ordinary = role.dim == 1 and values.shape == (2, rows.total) and values.dtype is torch.int64
+    if not ordinary or role.bounds == "markers" or not (kernel := kernels.eager_kernel("index", values)):
+        return None
+    sources, targets = host_offsets(segments[role.points_to[0]]), host_offsets(segments[role.points_to[-1]])
+    shifted, fits = kernel.shift_pairs(values.contiguous().numpy(), host_offsets(rows), sources, targets)
+    return torch.from_numpy(shifted), fits
+
+
 def shifted_dtype(dtype: torch.dtype, role: Role, largest_set: int) -> torch.dtype:
     """int64 where the stored type is too narrow, and where PyG's arithmetic promotes it."""
     if dtype is torch.int64 or dtype.is_floating_point or dtype.is_complex:
@@ -56,6 +67,8 @@ def shifted_dtype(dtype: torch.dtype, role: Role, largest_set: int) -> torch.dty
 
 def shift(values: Tensor, role: Role, segments: Mapping[SetKey, Segments]) -> Tensor:
     """A contiguous copy of a graph-local index that counts through all the graphs."""
+    if (pairs := shift_pairs(values, role, segments)) is not None:
+        return pairs[0]
     if (result := _shift_on_kernel(values, role, segments, 1)) is not None:
         return result
     dtype = shifted_dtype(values.dtype, role, max([segments[key].total for key in role.points_to]))

@@ -147,6 +147,7 @@ def check_named(packed: Packed, key: Key, among: Container[SetKey]) -> None:
     if (
         named is not None
         and named in among
+        and named != role.set
         and key[1] in NODE_NAMES | EDGE_NAMES
         and role.kind.is_ragged
         and not role.declared

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from tdgraph.ops.coalesce import sort_pairs
-from tdgraph.ops.segments import Segments, offsets_of, upload
+from tdgraph.ops.features import mask_columns
+from tdgraph.ops.segments import Segments, offsets_of, ranges, upload
 from tdgraph.packed.keys import Store, own_set
 from tdgraph.packed.model import Packed
 from tdgraph.packed.unchecked import rebuild, take_rows
@@ -24,7 +25,7 @@ from tdgraph.transforms.fields import (
     node_stores,
     required,
 )
-from tdgraph.transforms.rows import append_edges, keep, ranges, shuffle_within
+from tdgraph.transforms.rows import append_edges, keep, shuffle_within
 
 
 class _Augmentation(Builtin):
@@ -151,8 +152,6 @@ class MaskFeatures(_Augmentation):
         columns = {}
         for store in [each for each in node_stores(packed) if has(packed, (each, "x"))] or [X[0]]:
             x = required(packed, (store, "x"), own_set(store))
-            stays = self._stays(packed, len(packed), *x.shape[1:]).index_select(
-                0, packed.segments[own_set(store)].index
-            )
-            columns[store, "x"] = torch.where(stays, x, x.new_zeros(()))
+            stays = self._stays(packed, len(packed), *x.shape[1:])
+            columns[store, "x"] = mask_columns(x, stays, packed.segments[own_set(store)])
         return rebuild(packed, columns)

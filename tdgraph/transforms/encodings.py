@@ -11,14 +11,13 @@ from torch_geometric.utils import is_undirected
 
 from tdgraph.ops.coalesce import sort_pairs
 from tdgraph.ops.random_walk import return_probabilities
-from tdgraph.ops.segments import upload
+from tdgraph.ops.segments import ranges, upload
 from tdgraph.packed.keys import EDGE, NODE
 from tdgraph.packed.model import Packed
 from tdgraph.packed.unchecked import take_rows
 from tdgraph.transforms.base import Replacement
 from tdgraph.transforms.errors import BadGraph, NoBatchedForm
 from tdgraph.transforms.fields import EDGE_INDEX, EDGE_WEIGHT, X, edges, optional, with_columns, with_field
-from tdgraph.transforms.rows import ranges
 
 DENSE_NODES = 1024  # a larger graph goes to SciPy's sparse solver
 DENSE_ELEMENTS = 1 << 22  # of the matrices that are decomposed at once

@@ -5,6 +5,7 @@ from __future__ import annotations
 import torch
 from torch_geometric import transforms as pyg
 
+from tdgraph.ops.features import normalize_rows
 from tdgraph.packed.keys import EDGE, NODE, field_name, own_set
 from tdgraph.packed.kinds import ROWS
 from tdgraph.packed.model import Packed
@@ -14,11 +15,9 @@ from tdgraph.transforms.errors import BadGraph, NoBatchedForm
 from tdgraph.transforms.fields import (
     EDGE_ATTR,
     X,
-    broadcast,
     edges,
     largest,
     node_stores,
-    pool,
     with_columns,
 )
 
@@ -84,13 +83,7 @@ class NormalizeFeatures(Replacement, pyg.NormalizeFeatures):
                 continue
             if not values.is_floating_point():
                 raise BadGraph(f"{field_name(key)} of {{graph}} has the type {values.dtype}, and must be floating")
-            least = pool(packed, values, role.set, "min").reshape(len(packed), -1).amin(1)
-            values = values - broadcast(packed, least, role.set).view(-1, *[1] * (values.dim() - 1))
-            if values.dim() == 1:
-                totals = broadcast(packed, pool(packed, values, role.set, "sum"), role.set)
-            else:
-                totals = values.sum(-1, keepdim=True)
-            packed = rebuild(packed, {key: values.div_(totals.clamp(min=1))})
+            packed = rebuild(packed, {key: normalize_rows(values, packed.segments[role.set])})
         return packed
 
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from tdgraph.ops import segment_broadcast, segment_reduce
-from tdgraph.packed.indices import check_indices, shift
+from tdgraph.packed.indices import check_indices, shift, shift_pairs
 from tdgraph.packed.keys import EDGE, NODE, Key, SetKey, Store, field_name, own_set, set_name
 from tdgraph.packed.kinds import ROWS
 from tdgraph.packed.model import Packed, Role
@@ -54,6 +54,10 @@ def positions(packed: Packed, store: Store = None, widths: tuple[int, ...] = ())
     return pos
 
 
+def floating(pos: Tensor) -> Tensor:
+    return pos if pos.is_floating_point() else pos.to(torch.get_default_dtype())
+
+
 def node_stores(packed: Packed) -> list[Store]:
     return [store for level, store in packed.segments if level == "node"]
 
@@ -82,16 +86,24 @@ def ends(packed: Packed, store: Store) -> tuple[SetKey, SetKey]:
 def batch_index(packed: Packed, key: Key) -> Tensor:
     """An index, as int64 that counts through the batch."""
     column = packed.columns[key]
+    if (pairs := shift_pairs(column, packed.schema.roles[key], packed.segments)) is not None and pairs[1]:
+        return pairs[0]
     if column.is_cpu:  # elsewhere it was checked on its way there
         check_indices(packed, [key])
     return shift(column.long(), packed.schema.roles[key], packed.segments)
 
 
-def edges(packed: Packed, store: Store = None) -> Tensor:
-    """[2, E], counting through the batch, for edges among the nodes of one type."""
+def local_edges(packed: Packed, store: Store = None) -> Tensor:
+    """[2, E], counting within each graph, for edges among the nodes of one type. Its values are not checked."""
     nodes = NODE if store is None else own_set(store[0])
     if ends(packed, store) != (nodes, nodes):
         raise NoBatchedForm(f"{field_name((store, 'edge_index'))} must point to the {set_name(nodes)}")
+    return packed.columns[store, "edge_index"]
+
+
+def edges(packed: Packed, store: Store = None) -> Tensor:
+    """As `local_edges`, checked, and counting through the batch."""
+    local_edges(packed, store)
     return batch_index(packed, (store, "edge_index"))
 
 

@@ -19,6 +19,7 @@ from tdgraph.transforms.fields import (
     POS,
     broadcast,
     edges,
+    floating,
     has,
     largest,
     node_stores,
@@ -50,10 +51,6 @@ def _uniform(packed: Packed, low: float, high: float) -> Tensor:
     return torch.rand(len(packed), device=packed.device) * (high - low) + low
 
 
-def _floating(pos: Tensor) -> Tensor:
-    return pos if pos.is_floating_point() else pos.to(torch.get_default_dtype())
-
-
 class Center(Replacement, pyg.Center):
     """Moves the mean of each graph's `pos` to the origin."""
 
@@ -80,7 +77,7 @@ class NormalizeRotation(Replacement, pyg.NormalizeRotation):
     """Turns each graph's `pos`, and its `normal`, onto the principal axes."""
 
     def _apply(self, packed: Packed) -> Packed:
-        pos, nodes = _floating(positions(packed)), packed.segments[NODE]
+        pos, nodes = floating(positions(packed)), packed.segments[NODE]
         points = pos.to(torch.promote_types(pos.dtype, torch.float32))
         if 0 < self.max_points < nodes.max_length:
             points, used = points[shuffle_within(nodes)], (nodes.position < self.max_points)[:, None]
@@ -158,7 +155,7 @@ class RandomRotate(Replacement, pyg.RandomRotate):
     """Turns each graph's `pos` about `axis`, by an angle of its own within `degrees`."""
 
     def _apply(self, packed: Packed) -> Packed:
-        pos = _floating(positions(packed, widths=(2, 3)))
+        pos = floating(positions(packed, widths=(2, 3)))
         angle = _uniform(packed, *self.degrees).to(torch.promote_types(pos.dtype, torch.float32)) * (math.pi / 180)
         cos, sin = broadcast(packed, torch.stack([angle.cos(), angle.sin()], 1).to(pos.dtype), NODE).unbind(1)
         one, other = (0, 1) if pos.shape[1] == 2 else {0: (1, 2), 1: (2, 0)}.get(self.axis, (0, 1))
@@ -174,7 +171,7 @@ class RandomJitter(Replacement, pyg.RandomJitter):
 
     def _apply(self, packed: Packed) -> Packed:
         is_number = isinstance(self.translate, (int, float))
-        pos = _floating(positions(packed, widths=() if is_number else (len(self.translate),)))
+        pos = floating(positions(packed, widths=() if is_number else (len(self.translate),)))
         reach = abs(self.translate) if is_number else pos.new_tensor(self.translate).abs()
         return rebuild(packed, {POS: pos + torch.empty_like(pos).uniform_(-1, 1).mul_(reach)})
 
@@ -193,6 +190,6 @@ class RandomScale(Replacement, pyg.RandomScale):
     """Multiplies each graph's `pos` by a factor of its own within `scales`."""
 
     def _apply(self, packed: Packed) -> Packed:
-        pos = _floating(positions(packed))
+        pos = floating(positions(packed))
         factors = _uniform(packed, *self.scales).to(pos.dtype)
         return rebuild(packed, {POS: pos * broadcast(packed, factors[:, None], NODE)})

@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 from tdgraph.ops import segment_reduce
+from tdgraph.ops.append import append_to_segments
 from tdgraph.ops.coalesce import sort_pairs
-from tdgraph.ops.segments import Segments, offsets_of, upload
+from tdgraph.ops.segments import Segments, offsets_of
 from tdgraph.packed.guesses import lists_rows, warn_if_fixed_shape, warn_of_level, warn_once
 from tdgraph.packed.keys import GRAPH, Key, SetKey, Store, field_name
 from tdgraph.packed.kinds import SPARSE
@@ -69,12 +70,6 @@ def _start(packed: Packed, set_key: SetKey) -> Packed:
     return packed
 
 
-def ranges(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
-    """The runs `start:start + length`, end to end."""
-    offsets = offsets_of(lengths)
-    return np.arange(offsets[-1]) + (starts - offsets[:-1]).repeat(lengths)
-
-
 def shuffle_within(rows: Segments) -> Tensor:
     """[N]: a random order of the rows of each segment."""
     return torch.randint(1 << 31, (rows.total,), device=rows.ptr.device).add_(rows.index << 31).argsort()
@@ -95,21 +90,13 @@ def append_rows(
     """
     packed, columns = _start(packed, set_key), {}
     old, added = packed.offsets(set_key), offsets_of(counts)
-    starts, lengths = np.empty((2, len(counts), 2), np.int64)
-    starts[:, 0], starts[:, 1], lengths[:, 0], lengths[:, 1] = (
-        old[:-1],
-        old[-1] + added[:-1],
-        old[1:] - old[:-1],
-        counts,
-    )
-    order = upload(ranges(starts.ravel(), lengths.ravel()), packed.device)
     for key, role in members(packed, set_key).items():
         column, new = packed.columns[key], given.get(key)
-        if new is None:
+        if new is None and (copied is not None or role.bounds == "markers"):
             new = role.kind.blank(column, role.dim, int(added[-1]) if copied is None else 1)
             new = new - 1 if role.bounds == "markers" else new
             new = new if copied is None else take_rows(torch.cat([column, new], role.dim), role.dim, copied)
-        columns[key] = take_rows(torch.cat([column, new], role.dim), role.dim, order)
+        columns[key] = append_to_segments(column, new, role.dim, old, added)
     result = rebuild(packed, columns, {set_key: old + added})
     return tidy(result, packed) if set_key[0] == "node" else result
 

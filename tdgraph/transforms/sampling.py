@@ -8,60 +8,52 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch_geometric import transforms as pyg
 
-from tdgraph.ops.segments import Segments, offsets_of, upload
+from tdgraph.ops.segments import Segments, offsets_of, ranges, upload
+from tdgraph.ops.surface import choose_faces, points_in_faces, sides
 from tdgraph.packed.keys import NODE, NOTES
 from tdgraph.packed.model import Packed
 from tdgraph.packed.unchecked import rebuild, take_rows, tidy
 from tdgraph.transforms.base import Replacement
 from tdgraph.transforms.errors import BadGraph
-from tdgraph.transforms.fields import FACE, POS, broadcast, faces, first_graph, pool, positions, with_field
-from tdgraph.transforms.rows import append_rows, followers, keep, members, move_rows, ranges, shuffle_within
+from tdgraph.transforms.fields import FACE, POS, faces, first_graph, floating, positions, with_field
+from tdgraph.transforms.rows import append_rows, followers, keep, members, move_rows, shuffle_within
 
 
 class SamplePoints(Replacement, pyg.SamplePoints):
     """Replaces each mesh's nodes by `num` points of its surface. Other node fields are the nearest corner's."""
 
     def _apply(self, packed: Packed) -> Packed:
-        pos, corners, role = positions(packed, widths=(3,)), faces(packed, (3,)), packed.schema.roles[FACE]
-        corners = take_rows(corners, 1, self._choose_faces(packed, pos.detach(), corners))
-        origin, one, other = (pos.index_select(0, each) for each in corners)
-        one, other = one - origin, other - origin
-        shares = torch.rand(2, len(origin), device=packed.device)
-        shares = torch.where(shares.sum(0) > 1, 1 - shares, shares).to(
-            pos.dtype if pos.is_floating_point() else shares.dtype
-        )
-        rest = packed.updated(without=[FACE, (*FACE, NOTES)])
-        given = {POS: origin + shares[0, :, None] * one + shares[1, :, None] * other}
-        if others := {key: each for key, each in members(rest, NODE).items() if key != POS and not each.points_to}:
-            nearest = corners.gather(0, torch.cat([1 - shares.sum(0, keepdim=True), shares]).T.argmax(1)[None])[0]
-            given |= {key: take_rows(rest.columns[key], each.dim, nearest) for key, each in others.items()}
-        rest = keep(rest, {NODE: pos.new_zeros(len(pos), dtype=torch.bool)})
-        rest = append_rows(rest, NODE, np.full(len(packed), self.num), given)
-        if self.include_normals:
-            rest = with_field(rest, (None, "normal"), F.normalize(torch.linalg.cross(one, other)), NODE)
-        if self.remove_faces:
-            return rest
-        # As in PyG they still number the old nodes, so they are no longer known to lie within their graph.
-        return rebuild(
-            rest, {FACE: packed.columns[FACE]}, {role.set: packed.offsets(role.set)}, {FACE: role._replace(bounds="")}
-        )
-
-    def _choose_faces(self, packed: Packed, pos: Tensor, corners: Tensor) -> Tensor:
-        """[B * num], each in proportion to its area."""
-        set_key, (origin, one, other) = (
-            packed.schema.roles[FACE].set,
-            (pos.index_select(0, each).double() for each in corners),
-        )
-        areas = torch.linalg.vector_norm(torch.linalg.cross(one - origin, other - origin), dim=1)
-        totals, ptr = pool(packed, areas, set_key, "sum"), packed.segments[set_key].ptr
-        if (graph := first_graph(~((totals > 0) & totals.isfinite()).cpu().numpy())) is not None:
-            raise BadGraph(
-                f"'face' of {{graph}} has the area {totals[graph] / 2:g}, so it has no points to draw", graph
-            )
-        bounds = F.pad((areas / broadcast(packed, totals, set_key)).cumsum(0), (1, 0))
+        pos, corners, role = floating(positions(packed, widths=(3,))), faces(packed, (3,)), packed.schema.roles[FACE]
         draws = torch.rand(len(packed), self.num, dtype=torch.float64, device=packed.device)
-        chosen = torch.searchsorted(bounds, bounds[ptr[:-1], None].lerp(bounds[ptr[1:], None], draws), right=True) - 1
-        return chosen.clamp(ptr[:-1, None], ptr[1:, None] - 1).flatten()
+        chosen, areas = choose_faces(pos, corners, packed.segments[role.set], draws)
+        known = areas.cpu().numpy()
+        if (graph := first_graph(~((known > 0) & np.isfinite(known)))) is not None:
+            raise BadGraph(f"'face' of {{graph}} has the area {known[graph]:g}, so it has no points to draw", graph)
+        corners = take_rows(corners, 1, chosen.flatten())
+        one, other = torch.rand(2, chosen.numel(), dtype=torch.float32, device=packed.device)
+        shares = torch.stack([one.minimum(other), (one - other).abs()])  # two of the three pieces of a cut at both
+        result = self._with_points(packed, points_in_faces(pos, corners, shares), corners, shares)
+        if self.include_normals:
+            result = with_field(result, (None, "normal"), F.normalize(torch.linalg.cross(*sides(pos, corners))), NODE)
+        if self.remove_faces:
+            return result
+        # As in PyG they still number the old nodes, so they are no longer known to lie within their graph.
+        offsets, roles = {role.set: packed.offsets(role.set)}, {FACE: role._replace(bounds="")}
+        return rebuild(result, {FACE: packed.columns[FACE]}, offsets, roles)
+
+    def _with_points(self, packed: Packed, points: Tensor, corners: Tensor, shares: Tensor) -> Packed:
+        rest, given, counts = (
+            packed.updated(without=[FACE, (*FACE, NOTES)]),
+            {POS: points},
+            np.full(len(packed), self.num),
+        )
+        others = {key: role for key, role in members(rest, NODE).items() if key != POS and not role.points_to}
+        if not followers(rest, NODE) and len(members(rest, NODE)) == 1:
+            return tidy(rebuild(rest, given, {NODE: offsets_of(counts)}), packed)
+        nearest = corners.gather(0, torch.cat([1 - shares.sum(0, keepdim=True), shares]).T.argmax(1)[None])[0]
+        given |= {key: take_rows(rest.columns[key], role.dim, nearest) for key, role in others.items()}
+        nothing = points.new_zeros(packed.segments[NODE].total, dtype=torch.bool)
+        return append_rows(keep(rest, {NODE: nothing}), NODE, counts, given)
 
 
 class FixedPoints(Replacement, pyg.FixedPoints):

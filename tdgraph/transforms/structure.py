@@ -12,6 +12,7 @@ from torch import Tensor
 from torch_geometric import transforms as pyg
 from torch_geometric.utils.loop import compute_loop_attr
 
+from tdgraph.kernels.memory import zeros
 from tdgraph.ops.coalesce import sort_pairs
 from tdgraph.ops.segments import upload
 from tdgraph.packed.keys import EDGE, NODE, NOTES, Store, own_set
@@ -32,6 +33,7 @@ from tdgraph.transforms.fields import (
     faces,
     first_graph,
     has,
+    local_edges,
     node_stores,
     optional,
     pool,
@@ -49,15 +51,15 @@ def _stores_of_one_node_type(packed: Packed) -> list[Store]:
 
 def _add_loops(packed: Packed, store: Store, name: str, fill_value: Any, replace: bool) -> Packed:
     """A loop for each node. With `replace`, it takes the place and the values of the node's last old loop."""
-    index, set_key, nodes_key = edges(packed, store), edge_set(store), own_set(store and store[0])
+    index, set_key, nodes_key = local_edges(packed, store), edge_set(store), own_set(store and store[0])
     nodes, copied = packed.segments[nodes_key], None
     given = {(store, "edge_index"): nodes.position.expand(2, -1)}
     if replace and (is_loop := index[0] == index[1]).any():
         loops = is_loop.nonzero()[:, 0]
         copied = loops.new_full((nodes.total,), len(is_loop))
-        copied.scatter_reduce_(0, index[0, loops], loops, "amax", include_self=False)
+        copied.scatter_reduce_(0, edges(packed, store)[0, loops], loops, "amax", include_self=False)
     if (old := optional(packed, (store, name), set_key)) is not None:
-        new = compute_loop_attr(index, old, nodes.total, False, fill_value)
+        new = compute_loop_attr(edges(packed, store), old, nodes.total, False, fill_value)
         if copied is not None:
             had_one = (copied < len(old)).view(-1, *[1] * (old.dim() - 1))
             new = torch.where(had_one, old[copied.clamp(max=len(old) - 1)], new)
@@ -92,8 +94,8 @@ class RemoveSelfLoops(Replacement, pyg.RemoveSelfLoops):
 
     def _apply(self, packed: Packed) -> Packed:
         for store in _stores_of_one_node_type(packed):
-            row, col = edges(packed, store)
-            if not (stays := row != col).all():
+            index = local_edges(packed, store)
+            if not (stays := index[0] != index[1]).all():
                 packed = keep(packed, {edge_set(store): stays})
         return packed
 
@@ -106,11 +108,9 @@ class ToUndirected(Replacement, pyg.ToUndirected):
             if store is not None and (store[0] != store[2] or not self.merge):
                 packed = _with_reverse_type(packed, store)
                 continue
-            copied = torch.arange(edges(packed, store).shape[1], device=packed.device)
-            key, set_key = (store, "edge_index"), edge_set(store)
-            packed = append_rows(
-                packed, set_key, packed.lengths(set_key), {key: _reversed(packed.columns[key])}, copied
-            )
+            given = {key: packed.columns[key] for key in members(packed, edge_set(store))}
+            given[store, "edge_index"] = _reversed(local_edges(packed, store))
+            packed = append_rows(packed, edge_set(store), packed.lengths(edge_set(store)), given)
             packed = merge_edges(packed, store, None, self.reduce)
         return packed
 
@@ -189,7 +189,7 @@ class VirtualNode(Replacement, pyg.VirtualNode):
     """Adds a node to each graph, with edges to and from all the others, of two new `edge_type`s."""
 
     def _apply(self, packed: Packed) -> Packed:
-        count, sizes, device = edges(packed).shape[1], packed.lengths(NODE), packed.device
+        count, sizes, device = local_edges(packed).shape[1], packed.lengths(NODE), packed.device
         # The new edges of a graph are two runs, each as long as it has nodes.
         runs = sizes.repeat(2)
         inward = np.tile([1, 0], len(sizes)).repeat(runs)
@@ -261,8 +261,9 @@ class ToDense(Replacement, pyg.ToDense):
         if (values := optional(packed, EDGE_ATTR, EDGE)) is None:
             values = torch.ones(count, dtype=torch.float32, device=packed.device)
         row, col = packed.columns[EDGE_INDEX].long()
-        adj = values.new_zeros(len(packed) * size * size, *values.shape[1:])
-        adj.index_add_(0, (packed.segments[EDGE].index * size + row) * size + col, values)
+        shape = (len(packed) * size * size, *values.shape[1:])
+        adj = zeros(shape, values.dtype) if values.is_cpu else values.new_zeros(shape)
+        adj.index_add_(0, col.add(row.add(packed.segments[EDGE].index, alpha=size), alpha=size), values)
         mask = torch.arange(size, device=packed.device) < packed.segments[NODE].lengths[:, None]
         result = append_rows(packed, NODE, size - sizes, {})
         result = with_field(result, (None, "adj"), adj.view(len(packed) * size, size, *values.shape[1:]), NODE)

@@ -117,3 +117,28 @@ def take(values: Any, rows: Any) -> Any:
         for r in range(len(rows)):
             out[vector, r] = values[vector, np.uint64(rows[r])]
     return out
+
+
+@kernel
+def shift_pairs(values: Any, ptr: Any, sources: Any, targets: Any) -> tuple[Any, bool]:
+    """`shift_vector` and `vector_fits` for both rows of [2, n], whose values count in `sources` and `targets`."""
+    out, signs = np.empty(values.shape, np.int64), 0
+    for which in range(2):
+        starts, given, result = targets if which else sources, values[which], out[which]
+        for s in range(len(ptr) - 1):
+            shift, last = starts[s], starts[s + 1] - starts[s] - 1
+            for r in range(np.uint64(ptr[s]), np.uint64(ptr[s + 1])):
+                signs |= given[r] | (last - given[r])
+                result[r] = given[r] + shift
+    return out, signs >= 0
+
+
+@kernel
+def positions(ptr: Any) -> Any:
+    """Each row's place in its segment."""
+    places = np.empty(ptr[-1], np.int64)
+    for s in range(len(ptr) - 1):
+        first = ptr[s]
+        for r in range(np.uint64(first), np.uint64(ptr[s + 1])):
+            places[r] = np.int64(r) - first
+    return places
