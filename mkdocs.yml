@@ -3,6 +3,7 @@ theme: readthedocs
 nav:
   - Tour: index.md
   - Moving from PyG and torch-scatter: migration.md
+  - Transforms: transforms.md
   - Which layout to use: layouts.md
   - Loading at scale: loading.md
   - Data sets on disk: disk.md

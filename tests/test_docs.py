@@ -124,3 +124,11 @@ def test_reference_has_every_name_with_its_arguments():
 def described(function):
     parameters = inspect.signature(function).parameters.values()
     return [(each.name, each.kind, each.default) for each in parameters if each.name != "self"]
+
+
+def test_the_page_of_transforms_has_each_one():
+    text = (ROOT / "docs/transforms.md").read_text(encoding="utf-8")
+    for name in tdgraph.transforms.__all__:
+        if (kind := getattr(tdgraph.transforms, name)).__module__.startswith("tdgraph"):
+            arguments = re.search(rf"`{name}(?:\((.*?)\))?`", text)[1]
+            assert arguments is None or described(eval(f"lambda {arguments}: None")) == described(kind), name

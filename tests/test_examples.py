@@ -183,3 +183,10 @@ def test_same_losses(run, tmp_path, node_labels):
     first, last, steps = figures(out, "tdgraph")
     assert first != last and steps == 6
     assert figures(out, "largest difference")[0] < 1e-9
+
+
+def test_contrastive(run):
+    out = run("contrastive", graphs=128, batch_size=32, epochs=6)
+    for name in ("tdgraph", "PyG"):
+        assert figures(out, f"{name}, epoch 6/6:")[0] < figures(out, f"{name}, epoch 1/6:")[0] - 0.05
+    assert len(figures(out, "an epoch:")) == 3
