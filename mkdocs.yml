@@ -4,6 +4,7 @@ nav:
   - Tour: index.md
   - Moving from PyG and torch-scatter: migration.md
   - Transforms: transforms.md
+  - Neighbour search: neighbors.md
   - Which layout to use: layouts.md
   - Loading at scale: loading.md
   - Data sets on disk: disk.md

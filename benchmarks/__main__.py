@@ -18,7 +18,18 @@ from benchmarks.data import Datasets
 from benchmarks.plot import plot
 from benchmarks.timing import Settings
 
-SECTIONS = ("loading", "transforms", "operations", "pooling", "training", "budgets", "disk", "startup", "gpu")
+SECTIONS = (
+    "loading",
+    "transforms",
+    "neighbors",
+    "operations",
+    "pooling",
+    "training",
+    "budgets",
+    "disk",
+    "startup",
+    "gpu",
+)
 NAMES = (*SECTIONS, *(f"gpu.{part}" for part in gpu.PARTS))
 
 

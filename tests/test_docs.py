@@ -98,7 +98,7 @@ def public():
     """Each public function, class and method, by name."""
     found = [
         (name, getattr(module, name))
-        for module in (tdgraph, tdgraph.ops, tdgraph.nn, tdgraph.scatter)
+        for module in (tdgraph, tdgraph.ops, tdgraph.nn, tdgraph.neighbors, tdgraph.scatter)
         for name in module.__all__
         if not inspect.ismodule(getattr(module, name))
     ]

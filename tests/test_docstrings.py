@@ -26,7 +26,8 @@ NEED_AN_EXAMPLE = {
 
 def docstrings(owner, name):
     """Its own, and those of its public members. What other libraries wrote is left out."""
-    yield name, owner.__doc__ or ""
+    if getattr(owner, "__module__", "tdgraph").startswith("tdgraph"):
+        yield name, owner.__doc__ or ""
     if inspect.ismodule(owner):
         for each in owner.__all__:
             yield from docstrings(getattr(owner, each), f"{name}.{each}")

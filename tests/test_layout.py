@@ -10,12 +10,12 @@ LAYERS = [
     {"internals"},
     {"kernels"},
     {"ops"},
-    {"nn", "scatter"},
+    {"neighbors", "nn", "scatter"},
     {"packed"},
     {"pyg", "disk"},
     {"batch"},
     {"transforms"},
-    {"loading"},
+    {"loading", "compat"},
 ]
 DEPTH = {name: depth for depth, layer in enumerate(LAYERS) for name in layer}
 FILES = {path: ast.parse(path.read_text()) for path in ROOT.rglob("*.py") if path != ROOT / "__init__.py"}

@@ -157,7 +157,9 @@ class Collater:
         """`steps` on the real graphs of a finished batch, which is then padded anew. Any other value stays."""
         if not isinstance(batch, (BaseData, GraphBatch)):
             return batch
-        if isinstance(batch, BaseData) and not any("batch" in store or "ptr" in store for store in batch.stores):
+        if isinstance(batch, BaseData) and not (
+            isinstance(batch, Batch) and any("batch" in store or "ptr" in store for store in batch.stores)
+        ):
             return Compose(steps)(batch)  # one graph, or a dense batch
 
         def run(packed: Packed) -> Packed:

@@ -13,11 +13,13 @@ from torch_geometric import transforms
 from tdgraph.loading.collater import map_leaves
 from tdgraph.pyg.chains import PackedStep, steps_of, takes_batches
 
-# PyG's transforms that never mix the graphs of a `Batch`. The others take it for one graph.
-_RIGHT_ON_A_BATCH = frozenset(
+# PyG's transforms that never mix the graphs of a `Batch`, or that are meant for the whole of it. The others would
+# take it for one graph.
+_TAKE_A_BATCH = frozenset(
     {"Constant", "OneHotDegree", "LocalDegreeProfile", "LinearTransformation", "RandomJitter", "ToDevice"}
     | {"AddSelfLoops", "AddRemainingSelfLoops", "RemoveSelfLoops", "RemoveDuplicatedEdges", "ToUndirected", "GCNNorm"}
     | {"TwoHop", "FaceToEdge", "RadiusGraph", "KNNGraph", "ToSparseTensor", "IndexToMask"}
+    | {"ToDense", "Pad", "RandomLinkSplit", "RandomNodeSplit"}
 )
 
 
@@ -27,17 +29,12 @@ def needs_single_graphs(step: Any) -> bool:
         return not takes_batches(step)
     forward = getattr(type(step), "forward", None)
     is_pyg = getattr(forward, "__module__", "").startswith(transforms.__name__)
-    return is_pyg and forward.__qualname__.partition(".")[0] not in _RIGHT_ON_A_BATCH  # type: ignore[union-attr]
+    return is_pyg and forward.__qualname__.partition(".")[0] not in _TAKE_A_BATCH  # type: ignore[union-attr]
 
 
 def batch_steps(transform: Any) -> list[tuple[Any, bool]]:
-    """The steps of a `batch_transform`, each with whether it works on the graphs alone, without any padding.
-
-    A function gets the finished batch. Within tdgraph's `Compose`, it gets single graphs instead.
-    """
-    if type(transform) is transforms.Compose:
-        return [step for part in transform.transforms for step in batch_steps(part)]
-    return [(step, isinstance(transform, PackedStep) or needs_single_graphs(step)) for step in steps_of(transform)]
+    """The steps of a `batch_transform`, each with whether it works on the graphs alone, without any padding."""
+    return [(step, isinstance(step, PackedStep) or needs_single_graphs(step)) for step in steps_of(transform)]
 
 
 class Finisher:

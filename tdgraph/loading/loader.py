@@ -44,6 +44,7 @@ class DataLoader(TorchLoader):  # type: ignore[type-arg]
 
     >>> import torch
     >>> from torch_geometric.data import Data
+    >>> from tdgraph import DataLoader
     >>> graphs = [Data(x=torch.ones(size, 4)) for size in (2, 3, 1)]
     >>> [batch.ptr.tolist() for batch in DataLoader(graphs, batch_size=2)]
     [[0, 2, 5], [0, 1]]

@@ -19,10 +19,11 @@ from tdgraph.packed.join import cat
 from tdgraph.packed.keys import SetKey
 from tdgraph.packed.model import Packed
 from tdgraph.packed.select import select
-from tdgraph.pyg.chains import PackedStep, split_chain, steps_of
+from tdgraph.pyg.chains import PackedStep, split_chain, steps_of, takes_batches
 from tdgraph.pyg.read import is_one_graph, overrides
 from tdgraph.pyg.read_graphs import read_graphs
 from tdgraph.transforms.base import run_steps
+from tdgraph.transforms.convert import is_single_data, pack_one, unpack_one
 from tdgraph.transforms.errors import numbered
 
 
@@ -70,13 +71,26 @@ class Untransformed:
         return packed
 
 
+def _leaves_it_to_us(dataset: Any) -> bool:
+    """Whether a sample is just `get`, followed by the transform."""
+    base = OnDiskDataset if isinstance(dataset, OnDiskDataset) else Dataset
+    return isinstance(dataset, Dataset) and not overrides(dataset, base, "__getitem__", "__getitems__")
+
+
 def chain_of(dataset: Any) -> tuple[list[Any], list[Any]]:
     """The steps of a data set's transform that need single graphs, and those that the loader runs on a batch."""
     head, tail = split_chain(transform_of(dataset))
-    base = OnDiskDataset if isinstance(dataset, OnDiskDataset) else Dataset
-    if tail and isinstance(dataset, Dataset) and not overrides(dataset, base, "__getitem__", "__getitems__"):
-        return head, tail
-    return head + tail, []
+    return (head, tail) if _leaves_it_to_us(dataset) else (head + tail, [])
+
+
+def _on_one(sample: Any, steps: Sequence[Any], fields: Fields | None) -> Any:
+    """One graph's sizes say little of its fields' levels, so tdgraph's steps are given the loader's declarations."""
+    for step in steps:
+        if fields and takes_batches(step) and is_single_data(sample):
+            sample = unpack_one(step._run(pack_one(sample, IfPresent(fields))), sample)
+        else:
+            sample = Compose([step])(sample)
+    return sample
 
 
 def has_batch_steps(dataset: Any) -> bool:
@@ -90,11 +104,12 @@ def fetch_untransformed(dataset: Any, items: Sequence[int], fields: Fields | Non
     for at, item in enumerate(items):
         part, own = locate(dataset, item)
         if id(part) not in chains:
-            chains[id(part)] = chain_of(part)
-        head, tail = chains[id(part)]
+            chains[id(part)] = *chain_of(part), _leaves_it_to_us(part)
+        head, tail, is_ours = chains[id(part)]
         with numbered([item]):
-            sample = part.get(part.indices()[own]) if tail else fetch_samples(part, [own])[0]
-            samples.append(Compose(head)(sample) if head and tail else sample)
+            samples.append(
+                _on_one(part.get(part.indices()[own]), head, fields) if is_ours else fetch_samples(part, [own])[0]
+            )
         groups.setdefault(id(transform_of(part)) if tail else 0, (tail, []))[1].append(at)
     if groups.keys() == {0}:
         return samples

@@ -23,6 +23,7 @@ from tdgraph.transforms.geometry import (
     RandomRotate,
     RandomScale,
 )
+from tdgraph.transforms.neighbors import KNNGraph, PeriodicGraph, RadiusGraph
 from tdgraph.transforms.orientation import RandomOrientation
 from tdgraph.transforms.sampling import FixedPoints, SamplePoints
 from tdgraph.transforms.structure import (
@@ -56,13 +57,16 @@ __all__ = [
     "FaceToEdge",
     "FixedPoints",
     "GCNNorm",
+    "KNNGraph",
     "LocalDegreeProfile",
     "MaskFeatures",
     "NormalizeFeatures",
     "NormalizeRotation",
     "NormalizeScale",
     "OneHotDegree",
+    "PeriodicGraph",
     "Polar",
+    "RadiusGraph",
     "RandomFlip",
     "RandomJitter",
     "RandomOrientation",

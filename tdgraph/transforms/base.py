@@ -4,19 +4,24 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import functools
 from collections.abc import Sequence
 from typing import Any
 
+from torch.utils.data import Dataset
 from torch_geometric import transforms as pyg
+from torch_geometric.data import Batch
 from torch_geometric.data.data import BaseData
 
 from tdgraph.batch import GraphBatch
-from tdgraph.internals.pyg import GRAPH_CLASSES
+from tdgraph.packed import memory
 from tdgraph.packed.model import Packed
 from tdgraph.pyg.chains import PackedStep, steps_of, takes_batches
-from tdgraph.pyg.rules import Unsupported
-from tdgraph.transforms.convert import is_single_data, on_each_graph, on_graphs
+from tdgraph.transforms.convert import is_single_data, on_each_graph, on_graphs, pack_one, unpack_one
 from tdgraph.transforms.errors import BadGraph, NoBatchedForm
+from tdgraph.transforms.rows import leave_label
+
+_PACKAGE = "tdgraph.transforms."
 
 
 class BatchTransform(PackedStep, pyg.BaseTransform):  # type: ignore[misc]
@@ -27,6 +32,7 @@ class BatchTransform(PackedStep, pyg.BaseTransform):  # type: ignore[misc]
 
     >>> import torch
     >>> from torch_geometric.data import Data
+    >>> from tdgraph.transforms import BatchTransform
     >>> class CenterFeatures(BatchTransform):
     ...     def forward(self, batch):
     ...         batch.x = batch.x - batch.broadcast(batch.pool("x", "mean"))
@@ -39,11 +45,11 @@ class BatchTransform(PackedStep, pyg.BaseTransform):  # type: ignore[misc]
         return on_graphs(data, self._forward)
 
     def forward(self, batch: Any) -> Any:
-        """A batch with the same number of graphs. `batch` is a shallow copy, so its fields may be assigned."""
+        """A batch with the same number of graphs. `batch` is a copy, so it may be changed in any way."""
         raise NotImplementedError(f"{type(self).__name__} must override forward()")
 
     def _forward(self, packed: Packed) -> Packed:
-        return self._checked(self.forward(GraphBatch._of(packed)), len(packed))
+        return self._checked(self.forward(GraphBatch._of(memory.clone(packed))), len(packed))
 
     def _run(self, packed: Packed) -> Packed:
         return self._checked(self(GraphBatch._of(packed)), len(packed))
@@ -65,7 +71,13 @@ def run_steps(packed: Packed, steps: Sequence[Any]) -> Packed:
 
 
 class Builtin(BatchTransform):
-    """A transform of this package. `_apply` does its work."""
+    """A transform of this package. `_apply` does its work.
+
+    Attributes:
+        _moves_labels: as in PyG, one graph's `y` goes with its edges if it has as many rows.
+    """
+
+    _moves_labels = False
 
     def _apply(self, packed: Packed) -> Packed:
         raise NotImplementedError
@@ -74,7 +86,7 @@ class Builtin(BatchTransform):
         return on_graphs(data, self._transform)
 
     def _is_as_shipped(self) -> bool:
-        return all(getattr(type(self), name).__module__ == __name__ for name in ("forward", "__call__"))
+        return all(getattr(type(self), name).__module__.startswith(_PACKAGE) for name in ("forward", "__call__"))
 
     def _forward(self, packed: Packed) -> Packed:
         return self._transform(packed) if type(self).forward is Builtin.forward else super()._forward(packed)
@@ -83,6 +95,7 @@ class Builtin(BatchTransform):
         return self._transform(packed) if self._is_as_shipped() else super()._run(packed)
 
     def _transform(self, packed: Packed) -> Packed:
+        packed = packed if self._moves_labels else leave_label(packed)
         try:
             return self._apply(packed) if len(packed) else packed
         except BadGraph as error:
@@ -104,26 +117,44 @@ class Replacement(Builtin):
 
     _pyg_is_right = False
 
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        """A subclass's own `__call__` was written for one graph."""
+        super().__init_subclass__(**kwargs)
+        if (own := vars(cls).get("__call__")) is None or own.__module__ == __name__:
+            return
+
+        @functools.wraps(own)
+        def call(self: Any, data: Any, *args: Any, **kwargs: Any) -> Any:
+            if not isinstance(data, (Batch, GraphBatch)):
+                return own(self, data, *args, **kwargs)
+            return on_graphs(data, lambda packed: on_each_graph(packed, lambda each: own(self, each, *args, **kwargs)))
+
+        cls.__call__ = call  # type: ignore[method-assign]
+
     def _takes_batches(self) -> bool:
         return self._is_as_shipped()
 
     def __call__(self, data: Any) -> Any:
-        if type(self).forward is Replacement.forward:
+        if type(self).forward.__module__.startswith(_PACKAGE):
             return self.forward(data)
-        if is_single_data(data):  # a subclass's `forward` was written for one graph
+        if not isinstance(data, (Batch, GraphBatch, Dataset)):  # a subclass's `forward` was written for one graph
             return self.forward(copy.copy(data))
         return on_graphs(data, lambda packed: on_each_graph(packed, self.forward))
 
     def forward(self, data: Any) -> Any:
         if not is_single_data(data):
             return on_graphs(data, self._transform)
-        if self._pyg_is_right:
+        if self._by_pyg_is_right(data):
             with contextlib.suppress(Exception):  # the batched form then names the cause
                 return self._by_pyg(data)
-        if isinstance(data, GRAPH_CLASSES):
-            with contextlib.suppress(Unsupported):
-                return on_graphs(data, self._transform)
-        return self._by_pyg(data)
+        try:
+            packed = pack_one(data)
+        except (ValueError, TypeError):  # PyG's may take it, as it does a node type of unknown size
+            return self._by_pyg(data)
+        return unpack_one(self._transform(packed), data)
+
+    def _by_pyg_is_right(self, data: Any) -> bool:
+        return self._pyg_is_right
 
     def _by_pyg(self, data: BaseData) -> Any:
         return super(BatchTransform, self).forward(copy.copy(data))
@@ -136,12 +167,9 @@ class Compose(Replacement, pyg.Compose):  # type: ignore[misc]
     """Several transforms in turn. Any that is no `BatchTransform` gets single graphs."""
 
     def forward(self, data: Any) -> Any:
-        if is_single_data(data) or type(data) in (list, tuple):
+        if not isinstance(data, (Batch, GraphBatch, Dataset)):
             return super(BatchTransform, self).forward(copy.copy(data))
         return on_graphs(data, self._transform)
-
-    def __call__(self, data: Any) -> Any:
-        return self.forward(data) if type(self).forward is Compose.forward else super().__call__(data)
 
     def _steps(self) -> list[Any] | None:
         return self.transforms if self._is_as_shipped() else None

@@ -8,25 +8,25 @@ from typing import Any
 
 import numpy as np
 from torch import Tensor
+from torch_geometric.data import Batch
 from torch_geometric.data.data import BaseData
 
 from tdgraph.batch import GraphBatch
 from tdgraph.batch.convert import read_any
 from tdgraph.internals import pyg
 from tdgraph.packed import memory
-from tdgraph.packed.field import declarations
-from tdgraph.packed.indices import flatten
+from tdgraph.packed.field import Fields, declarations
+from tdgraph.packed.indices import check_indices, flatten
 from tdgraph.packed.model import Packed
-from tdgraph.pyg.read import is_one_graph
+from tdgraph.pyg.read_graphs import as_graph, read_graphs
 from tdgraph.pyg.rules import type_of
 from tdgraph.pyg.write import BatchWriter, to_graphs
 from tdgraph.transforms.errors import numbered
 
-SMALL_MATRIX = 9  # one graph's field with more rows than this is not suspected of being a fixed matrix
-
 
 def is_single_data(data: Any) -> bool:
-    return isinstance(data, BaseData) and is_one_graph(data)
+    """As for PyG, a `Data` is one graph even if it has a field named `batch`."""
+    return isinstance(data, BaseData) and not isinstance(data, Batch)
 
 
 def on_graphs(data: Any, function: Callable[[Packed], Packed]) -> Any:
@@ -34,24 +34,31 @@ def on_graphs(data: Any, function: Callable[[Packed], Packed]) -> Any:
     if isinstance(data, GraphBatch):
         return data._like(function(data._current()))
     if is_single_data(data):
-        (graph,) = to_graphs(function(_read_one(data)))
-        return pyg.build(type(data), data, pyg.mappings(graph))
+        return unpack_one(function(pack_one(data)), data)
     if isinstance(data, BaseData):
         return _on_pyg_batch(data, function)
     if type(data) in (list, tuple):
         if all(map(is_single_data, data)):
-            return type(data)(to_graphs(function(read_any(data, None)[0])))
+            return type(data)(to_graphs(function(_pack(data, None))))
         return type(data)(on_graphs(each, function) for each in data)
     packed, single = read_any(data, None)
     return GraphBatch._of(function(packed), single)
 
 
-def _read_one(data: Any) -> Packed:
-    packed = read_any(data, None)[0]
-    guessed = {key: role for key, role in packed.schema.roles.items() if role.guessed}
-    return packed.updated(
-        {key: role._replace(varies=packed.segments[role.set].total > SMALL_MATRIX) for key, role in guessed.items()}
-    )
+def _pack(graphs: Any, fields: Fields | None) -> Packed:
+    packed = read_graphs([as_graph(graph, at) for at, graph in enumerate(graphs)], fields)
+    check_indices(packed, [key for key, role in packed.schema.roles.items() if role.is_bounded])
+    return packed
+
+
+def pack_one(data: Any, fields: Fields | None = None) -> Packed:
+    return _pack([data], fields)
+
+
+def unpack_one(packed: Packed, like: Any) -> Any:
+    """Its one graph, with the class and the private attributes of `like`."""
+    (graph,) = to_graphs(packed)
+    return pyg.build(type(like), like, pyg.mappings(graph))
 
 
 def _is_of_the_batch(value: Any) -> bool:
@@ -79,4 +86,6 @@ def on_each_graph(packed: Packed, transform: Callable[[Any], Any]) -> Packed:
     for at, graph in enumerate(to_graphs(memory.clone(packed))):
         with numbered([at]):
             results.append(transform(graph))
+        if isinstance(results[-1], (tuple, list)):
+            raise TypeError(f"{transform!r} runs on each graph of this batch, so it must return one graph")
     return read_any(results, declarations(packed.schema))[0] if results else packed

@@ -6,13 +6,7 @@ import contextlib
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-
-class BadGraph(ValueError):
-    """`text` says "{graph}" where it names the graph, since only the caller knows its number in the data set."""
-
-    def __init__(self, text: str, graph: int = 0) -> None:
-        super().__init__(text.replace("{graph}", f"graph {graph}"))
-        self.text, self.graph = text, graph
+from tdgraph.ops.errors import BadGraph as BadGraph
 
 
 class NoBatchedForm(Exception):

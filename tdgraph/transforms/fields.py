@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import math
+
 import numpy as np
 import torch
 from torch import Tensor
 
 from tdgraph.ops import segment_broadcast, segment_reduce
+from tdgraph.ops.segments import upload
 from tdgraph.packed.indices import check_indices, shift, shift_pairs
 from tdgraph.packed.keys import EDGE, NODE, Key, SetKey, Store, field_name, own_set, set_name
 from tdgraph.packed.kinds import ROWS
@@ -17,6 +20,7 @@ from tdgraph.transforms.errors import BadGraph, NoBatchedForm
 X, POS, EDGE_INDEX, EDGE_ATTR, EDGE_WEIGHT, FACE = (
     (None, name) for name in ("x", "pos", "edge_index", "edge_attr", "edge_weight", "face")
 )
+CELL, PBC, EDGE_SHIFT = ((None, name) for name in ("cell", "pbc", "edge_shift"))
 
 
 def has(packed: Packed, key: Key) -> bool:
@@ -41,6 +45,20 @@ def required(packed: Packed, key: Key, set_key: SetKey) -> Tensor:
     if (values := optional(packed, key, set_key)) is None:
         raise missing(key)
     return values
+
+
+def per_graph(packed: Packed, key: Key, shape: tuple[int, ...]) -> Tensor:
+    """[B, *shape], from a field with so many values in each graph, however PyG would have collated them."""
+    if key not in packed.columns:
+        raise missing(key)
+    role, values = packed.schema.roles[key], packed.columns[key]
+    if not role.kind.is_tensor:
+        values = upload(np.array(values.tolist()), packed.device)
+    lengths = packed.lengths(role.set)
+    sizes = lengths * (values.numel() // max(int(lengths.sum()), 1))
+    if (graph := first_graph(sizes != math.prod(shape))) is not None:
+        raise BadGraph(f"{field_name(key)} of {{graph}} has {sizes[graph]} values, and needs {list(shape)}", graph)
+    return values.reshape(len(packed), *shape)
 
 
 def positions(packed: Packed, store: Store = None, widths: tuple[int, ...] = ()) -> Tensor:

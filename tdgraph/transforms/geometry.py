@@ -3,19 +3,23 @@
 from __future__ import annotations
 
 import math
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch_geometric import transforms as pyg
 
+from tdgraph.ops.periodic import edge_vectors
 from tdgraph.packed.keys import EDGE, NODE, SetKey, own_set
 from tdgraph.packed.model import Packed
 from tdgraph.packed.unchecked import rebuild
 from tdgraph.transforms.base import Replacement
 from tdgraph.transforms.errors import BadGraph
 from tdgraph.transforms.fields import (
+    CELL,
     EDGE_ATTR,
+    EDGE_SHIFT,
     POS,
     broadcast,
     edges,
@@ -24,6 +28,7 @@ from tdgraph.transforms.fields import (
     largest,
     node_stores,
     optional,
+    per_graph,
     pool,
     positions,
     required,
@@ -101,14 +106,19 @@ class NormalizeRotation(Replacement, pyg.NormalizeRotation):
 
 def _along_edges(packed: Packed, pos: Tensor) -> Tensor:
     """From each edge's source to its target."""
-    row, col = edges(packed)
-    return pos.index_select(0, col) - pos.index_select(0, row)
+    index, shifts = edges(packed), optional(packed, EDGE_SHIFT, EDGE)
+    if shifts is None or not has(packed, CELL):
+        return pos.index_select(0, index[1]) - pos.index_select(0, index[0])
+    return -edge_vectors(pos, index, shifts, per_graph(packed, CELL, (3, 3)), packed.segments[NODE].index)
 
 
-class Distance(Replacement, pyg.Distance):
+class _OfEdges(Replacement):
+    def _by_pyg_is_right(self, data: Any) -> bool:
+        return "edge_shift" not in data
+
+
+class Distance(_OfEdges, pyg.Distance):
     """Appends each edge's length to `edge_attr`, by default as a share of its graph's longest."""
-
-    _pyg_is_right = True
 
     def _apply(self, packed: Packed) -> Packed:
         values = torch.linalg.vector_norm(_along_edges(packed, positions(packed)), dim=1, keepdim=True)
@@ -118,15 +128,13 @@ class Distance(Replacement, pyg.Distance):
         return with_columns(packed, EDGE_ATTR, values, self.cat)
 
 
-class Cartesian(Replacement, pyg.Cartesian):
+class Cartesian(_OfEdges, pyg.Cartesian):
     """Appends each edge's source less its target to `edge_attr`, by default scaled into [0, 1] in each graph."""
 
-    _pyg_is_right = True
-
     def _apply(self, packed: Packed) -> Packed:
-        pos, (row, col), (low, high) = required(packed, POS, NODE), edges(packed), self.interval
+        pos, (low, high) = required(packed, POS, NODE), self.interval
         pos = pos[:, None] if pos.dim() == 1 else positions(packed)
-        values = pos.index_select(0, row) - pos.index_select(0, col)
+        values = -_along_edges(packed, pos)
         if self.norm:
             most = largest(packed, values.detach().abs(), EDGE) if self.max is None else self.max
             values = (high - low) * values / (2 * most) + (low + high) / 2

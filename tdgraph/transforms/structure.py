@@ -16,9 +16,10 @@ from tdgraph.kernels.memory import zeros
 from tdgraph.ops.coalesce import sort_pairs
 from tdgraph.ops.segments import upload
 from tdgraph.packed.keys import EDGE, NODE, NOTES, Store, own_set
-from tdgraph.packed.model import Packed, Role
+from tdgraph.packed.model import Packed
 from tdgraph.packed.unchecked import rebuild, take_rows, tidy
 from tdgraph.transforms.base import Replacement
+from tdgraph.transforms.convert import is_single_data
 from tdgraph.transforms.errors import BadGraph, NoBatchedForm
 from tdgraph.transforms.fields import (
     EDGE_ATTR,
@@ -39,7 +40,7 @@ from tdgraph.transforms.fields import (
     pool,
     with_field,
 )
-from tdgraph.transforms.rows import append_edges, append_rows, keep, members, merge_edges
+from tdgraph.transforms.rows import append_edges, append_rows, keep, members, merge_edges, replace_edges
 
 _EDGE_TYPE = (None, "edge_type")
 _FACE_SIDES = {3: ((0, 1, 0), (1, 2, 2)), 4: ((0, 1, 2, 0, 1, 0), (1, 2, 3, 2, 3, 3))}
@@ -102,6 +103,8 @@ class RemoveSelfLoops(Replacement, pyg.RemoveSelfLoops):
 
 class ToUndirected(Replacement, pyg.ToUndirected):
     """Adds the reverse of each edge, and merges equal edges. Between two node types, it adds an edge type."""
+
+    _moves_labels = True
 
     def _apply(self, packed: Packed) -> Packed:
         for store in edge_stores(packed):
@@ -188,6 +191,8 @@ class GCNNorm(Replacement, pyg.GCNNorm):
 class VirtualNode(Replacement, pyg.VirtualNode):
     """Adds a node to each graph, with edges to and from all the others, of two new `edge_type`s."""
 
+    _moves_labels = True
+
     def _apply(self, packed: Packed) -> Packed:
         count, sizes, device = local_edges(packed).shape[1], packed.lengths(NODE), packed.device
         # The new edges of a graph are two runs, each as long as it has nodes.
@@ -197,6 +202,7 @@ class VirtualNode(Replacement, pyg.VirtualNode):
         index = np.stack([hub + inward * (node - hub), node + inward * (hub - node)])
         types, new_types = optional(packed, _EDGE_TYPE, EDGE), upload(2 - inward, device)
         if types is None:
+            new_types = new_types.to(packed.columns[EDGE_INDEX].dtype)
             packed = with_field(packed, _EDGE_TYPE, new_types.new_zeros(count), EDGE)
         else:
             highest = pool(packed, types, EDGE, "max")
@@ -232,21 +238,18 @@ class FaceToEdge(Replacement, pyg.FaceToEdge):
         one, other = _FACE_SIDES[len(corners)]
         index = torch.stack([corners[[*one, *other]].flatten(), corners[[*other, *one]].flatten()])
         order, ptr = sort_pairs(index, count, count)
-        index, before = take_rows(index, 1, order.index_select(0, ptr[:-1])), packed
-        if has(packed, EDGE_INDEX):
-            old = edges(packed)
-            packed = keep(packed, {EDGE: torch.isin(old[0] * count + old[1], index[0] * count + index[1])})
-            packed = merge_edges(append_edges(packed, None, index), None, (), "any")
-        elif packed.segments[EDGE].total:
-            raise BadGraph("{graph} has fields of edges, but no 'edge_index' that says which edges they belong to")
-        else:
-            role = Role(EDGE, 1, points_to=(NODE,), bounds="error")
-            packed = append_edges(rebuild(packed, {EDGE_INDEX: index[:, :0]}, roles={EDGE_INDEX: role}), None, index)
+        before, packed = packed, replace_edges(packed, take_rows(index, 1, order.index_select(0, ptr[:-1])))
         return tidy(packed.updated(without=[FACE, (*FACE, NOTES)]), before) if self.remove_faces else packed
 
 
 class ToDense(Replacement, pyg.ToDense):
     """Pads each graph to `num_nodes`, with a `mask`, and replaces its edges by a dense `adj`."""
+
+    def forward(self, data: Any) -> Any:
+        result = super().forward(data)
+        if is_single_data(data) and "num_nodes" in data:  # a dense loader gives these as the graphs' true sizes
+            result.num_nodes = data.num_nodes
+        return result
 
     def _takes_batches(self) -> bool:
         return self.num_nodes is not None and super()._takes_batches()

@@ -58,6 +58,19 @@ def compile_instead(kernel, grid):
     return launch
 
 
+def compile_neighbour_search():
+    search, periodic, fps, triplets = (load("triton", name) for name in ("search", "periodic", "fps", "triplets"))
+    x, numbers = torch.zeros(9, 3, dtype=torch.float64), torch.zeros(9, dtype=torch.int64)
+    flags, bits = torch.zeros(9, dtype=torch.bool), search.as_bits(1.0)
+    for fill in (False, True):
+        search.within_kernel[1,](x, x, *[numbers] * 3, 3, 1, bits, 0, numbers, numbers, 9, fill, num_warps=1)
+        given = x.float(), x.float(), flags, numbers, 9, 1, *[bits] * 4
+        periodic.periodic_kernel[1,](*given, *[numbers] * 4, flags, 9, fill)
+        triplets.triplets_kernel[1,](*[numbers] * 4, 9, 3, numbers, numbers, 9, fill, num_warps=1)
+    search.nearest_kernel[1,](x, x, *[numbers] * 3, 3, 1, bits, 0, numbers, 9, search.MAX_CAP, num_warps=1)
+    fps.farthest_points(x, *[numbers] * 4)
+
+
 if __name__ == "__main__":
     driver.set_active(AbsentGpu())
     JITFunction.__getitem__ = compile_instead
@@ -77,6 +90,9 @@ if __name__ == "__main__":
             stat: value for stat, value in found.items() if stat not in (stats.MAX_TIES, stats.MIN_TIES, stats.ZEROS)
         }
         segments.spread(x, ptr, found, grads, x.shape, dtype, x)
+
+    case = {"job": "neighbours", "width": None}
+    compile_neighbour_search()
 
     case = {"job": "gather", "width": None}
     column = gather.Column([torch.zeros(2, 9, dtype=torch.int64)], 1, 0, (0,))

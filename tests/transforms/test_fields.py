@@ -3,11 +3,11 @@
 import pytest
 import torch
 import torch_geometric.transforms as PyG
-from torch_geometric.data import Batch, Data
+from torch_geometric.data import Batch, Data, HeteroData
 
 import tdgraph.transforms as T
-from tdgraph import Field, GraphBatch, collate
-from tests.graphs import A, B, assert_same, graph
+from tdgraph import DataLoader, Field, GraphBatch, collate
+from tests.graphs import A, B, InMemory, assert_same, graph
 from tests.transforms.cases import graphs
 
 STRUCTURAL = [
@@ -21,6 +21,8 @@ STRUCTURAL = [
     T.TwoHop(),
     T.FaceToEdge(),
     T.FixedPoints(7),
+    T.RadiusGraph(2.0),
+    T.KNNGraph(3, force_undirected=True),
     T.DropEdges(0.3),
     T.DropNodes(0.3),
     T.AddRandomEdges(0.5),
@@ -139,3 +141,41 @@ def test_compose_keeps_its_order():
     for result in (T.Compose(steps)(collate(given)).to_pyg(), Batch.from_data_list(T.Compose(steps)(given))):
         torch.testing.assert_close(result.to_dict(), expected.to_dict(), equal_nan=True)
     assert isinstance(T.Compose([])(collate(given)), GraphBatch)
+
+
+def test_a_label_as_long_as_the_edges_by_chance():
+    given = graph(range(6), [(0, 1)] * 12, y=torch.arange(12.0))
+    with pytest.warns(UserWarning, match="'y' was taken for"):
+        assert torch.equal(T.AddSelfLoops()(given).y, given.y)
+    dataset = InMemory([given, B(y=torch.ones(12))], T.Compose([T.VirtualNode(), PyG.Constant()]))
+    assert next(iter(DataLoader(dataset, 2, fields={"y": Field("graph")}))).y.shape == (2, 12)
+
+
+def test_writing_in_place_leaves_the_input():
+    class Increment(T.BatchTransform):
+        def forward(self, batch):
+            batch.x += 1
+            return batch
+
+    dataset = InMemory([A(), B()])
+    assert Increment()(dataset).x[0] == 2 and dataset[0].x[0] == 1
+
+
+def test_a_subclass_s_own_call_gets_single_graphs():
+    class Centred(T.AddSelfLoops):
+        def __call__(self, data):
+            return super().__call__(data).update({"x": data.x - data.x.mean()})
+
+    assert Centred()(Batch.from_data_list([A(), B()])).x[:, 0].tolist() == [-0.5, 0.5, -10, 0, 10]
+
+
+def test_single_graphs_that_pyg_takes():
+    bipartite = HeteroData({"u": {"x": torch.ones(2, 1)}, ("u", "r", "m"): {"edge_index": torch.tensor([[0], [4]])}})
+    labelled = graph([1, 2, 3], [(1, 2)], pos=torch.rand(3, 2), batch=torch.tensor([1, 0, 1]))
+    assert_same(T.ToUndirected()(bipartite), PyG.ToUndirected()(bipartite))
+    for name in ("Center", "ToUndirected", "RemoveIsolatedNodes"):
+        assert_same(getattr(T, name)()(labelled), getattr(PyG, name)()(labelled))
+    assert T.ToDense(9)(Data(edge_index=A().edge_index, num_nodes=2)).num_nodes == 2
+    assert_same(T.Compose([lambda values: graph(values), T.Constant()])(range(2)), PyG.Constant()(graph([0, 1])))
+    with pytest.warns(UserWarning, match="'mol_index' is not renumbered"):
+        assert T.RemoveIsolatedNodes()(graph([1, 2, 3], [(1, 2)], mol_index=torch.tensor([7]))).mol_index == 7

@@ -185,3 +185,10 @@ def test_pyg_s_batch_transform_keeps_declarations_and_a_collate_fn_s_work():
     assert batch.flag is True and batch.pos_ptr.tolist() == [0, 2, 4] and batch.pos[3] == 2
     (pair,) = DataLoader(given, 2, collate_fn=list, batch_transform=PyG.Center())
     assert_same(pair[1], PyG.Center()(given[1]))
+
+
+@pytest.mark.parametrize("compose", [T.Compose, PyG.Compose])
+def test_what_gets_the_whole_batch(compose):
+    (dense,) = DataLoader([A(), B()], 2, batch_transform=PyG.ToDense())
+    (counts,) = DataLoader([A(), B()], 2, batch_transform=compose([T.VirtualNode(), lambda batch: batch.ptr.tolist()]))
+    assert dense.adj.shape == (5, 5) and counts == [0, 3, 7]

@@ -131,3 +131,30 @@ def fence(context: Any) -> Any:
         builder.fence("seq_cst")
 
     return types.void(), generate
+
+
+@intrinsic
+def bits_below(context: Any, items: Any, bound: Any) -> Any:
+    """The uint64 whose bit i says whether items[i] < bound. It reads 2 * RUN items."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        bounds, word, halves = _splat(builder, args[1]), ir.IntType(64), []
+        for start in (0, RUN):
+            flags = builder.fcmp_ordered(
+                "<", _load(builder, builder.gep(args[0], [_INDEX(start)]), bounds.type), bounds
+            )
+            halves.append(builder.shl(builder.zext(builder.bitcast(flags, ir.IntType(RUN)), word), word(start)))
+        return builder.or_(*halves)
+
+    return types.uint64(items, items.dtype), generate
+
+
+@intrinsic
+def count_bits(context: Any, bits: Any) -> Any:
+    return types.int64(types.uint64), lambda context, builder, signature, args: builder.ctpop(args[0])
+
+
+@intrinsic
+def lowest_bit(context: Any, bits: Any) -> Any:
+    """The place of the lowest bit that is set."""
+    return types.int64(types.uint64), lambda context, builder, signature, args: builder.cttz(args[0], ir.IntType(1)(0))

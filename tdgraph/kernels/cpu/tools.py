@@ -23,6 +23,8 @@ _BYTES = ir.IntType(8).as_pointer()
 
 # For helpers that take a constant which selects a branch: LLVM inlines them, then drops the other branches.
 inline: Callable[[Callable[..., Any]], Any] = numba.njit(**_HELPER)
+# For a large helper, which is compiled once and called.
+helper: Callable[[Callable[..., Any]], Any] = numba.njit(**{**_HELPER, "forceinline": False})
 
 
 @functools.cache

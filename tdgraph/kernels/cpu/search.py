@@ -1,0 +1,207 @@
+"""`search` on the CPU.
+
+The targets go in blocks: a whole small graph, or a leaf of a large one's tree. A block's *candidates* are the
+sources within some reach of it, laid out by axis and in order. So each target's distances are one vectorised loop,
+and its edges come out sorted. A target that finds too few within that reach tries again with a larger one.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tdgraph.kernels.cpu.simd import bits_below, count_bits, lowest_bit
+from tdgraph.kernels.cpu.tools import helper, inline, kernel, pointer
+from tdgraph.kernels.cpu.tree import LEAF, ONE, build, near_box, select
+from tdgraph.kernels.memory import empty
+
+ALL_PAIRS = 256  # the sources up to which a tree costs more than it saves
+TREE_WIDTH = 8  # in more dimensions, a tree rules out too little
+
+
+@inline
+def _at(array: Any, offset: int) -> Any:
+    return pointer(np.int64(array.ctypes.data) + 8 * offset, 0.0)
+
+
+@inline
+def _lay_out(near: Any, points: Any, names: Any, places: Any, count: int) -> int:
+    """Returns the pitch of `near`. Rows come in threes, and columns in 64s, of which the spare ones are far away."""
+    pitch, width = (count + 63) // 64 * 64, points.shape[1]
+    for axis in range((width + 2) // 3 * 3):
+        row = _at(near, axis * pitch)
+        for at in range(count):
+            row[at] = points[np.uint64(names[at]), axis] if axis < width else 0.0
+        for at in range(count, pitch):
+            row[at] = np.inf
+    for at in range(count):
+        places[np.uint64(names[at])] = at
+    return pitch
+
+
+@inline
+def _distances(out: Any, near: Any, pitch: int, y: Any, target: int) -> None:
+    width = y.shape[1]
+    for axis in range(0, width, 3):
+        one, two, three = _at(near, axis * pitch), _at(near, (axis + 1) * pitch), _at(near, (axis + 2) * pitch)
+        a, b = y[target, axis], y[target, axis + 1] if axis + 1 < width else 0.0
+        c = y[target, axis + 2] if axis + 2 < width else 0.0
+        if axis:
+            for at in range(pitch):
+                out[at] = out[at] + (one[at] - a) ** 2 + (two[at] - b) ** 2 + (three[at] - c) ** 2
+        else:
+            for at in range(pitch):
+                out[at] = (one[at] - a) ** 2 + (two[at] - b) ** 2 + (three[at] - c) ** 2
+
+
+@inline
+def _count(squares: Any, pitch: int, bound: float) -> int:
+    count = 0
+    for at in range(0, pitch, 64):
+        count += count_bits(bits_below(_at(squares, at), bound))
+    return count
+
+
+@helper
+def _tighten(squares: Any, pitch: int, high: float, above: int, cap: int, guess: float) -> float:
+    """A bound that just `cap` of `squares` are below. `above` of them, which is more, are below `high`."""
+    low, below = 0.0, 0
+    for step in range(24):
+        if not (step == 0 and low < guess < high):
+            share = 0.5 if step % 3 == 2 else (cap + 0.5 - below) / (above + 1 - below)
+            guess = low + (high - low) * share if high < np.inf else 2 * low if low else 1.0
+        count = _count(squares, pitch, guess)
+        if count == cap:
+            return guess
+        low, below, high, above = (guess, count, high, above) if count < cap else (low, below, guess, count)
+    keys = np.empty(pitch, np.float64)  # there are ties, and the first of them are moved below the bound
+    for at in range(pitch):
+        keys[at] = squares[at]
+    select(keys, np.empty(pitch, np.int64), 0, pitch, cap)
+    wanted = cap - _count(squares, pitch, keys[cap])
+    for at in range(pitch):
+        if wanted and squares[at] == keys[cap]:
+            squares[at], wanted = -1.0, wanted - 1
+    return keys[cap]
+
+
+@helper
+def _block(scratch: Any, count: int, y: Any, first: int, waiting: Any, left: int, rule: Any, result: Any) -> Any:
+    """Find the edges of the `left` targets in `waiting` among `count` candidates, which hold all within `reach`.
+
+    Returns how many still wait, the edges so far, and whether the cap left any out.
+    """
+    (near, squares, names, places, x), (reach, limit, cap, skip_self), (found, starts, counts, used) = (
+        scratch,
+        rule,
+        result,
+    )
+    pitch, unsolved, is_capped, guess = _lay_out(near, x, names, places, count), 0, False, 0.0
+    out, sources = pointer(np.int64(found.ctypes.data), 0), pointer(np.int64(names.ctypes.data), 0)
+    for turn in range(left):
+        target, bound = waiting[turn], min(reach, limit)
+        _distances(_at(squares, 0), near, pitch, y, first + target)
+        if skip_self:
+            squares[places[target]] = np.inf
+        within = _count(squares, pitch, bound)
+        if within > cap:
+            is_capped, guess = True, _tighten(squares, pitch, bound, within, cap, guess)
+            bound = guess
+        elif reach < limit:
+            waiting[unsolved], unsolved = target, unsolved + 1
+            continue
+        starts[first + target], counts[first + target] = used, min(within, cap)
+        for at in range(0, pitch, 64):
+            bits = bits_below(_at(squares, at), bound)
+            while bits:
+                out[used] = sources[at + lowest_bit(bits)]
+                used, bits = used + 1, bits & (bits - ONE)
+    return unsolved, used, is_capped
+
+
+@inline
+def _with_room(found: Any, used: int, more: int) -> Any:
+    if used + more <= len(found):
+        return found
+    larger = np.empty(2 * (used + more), np.int64)
+    for at in range(used):
+        larger[at] = found[at]
+    return larger
+
+
+@inline
+def _first_reach(box: Any, points: int, cap: int, limit: float) -> float:
+    """A squared distance within which a leaf of this size has somewhat more than `cap` points, were they even."""
+    diagonal = 0.0
+    for axis in range(box.shape[1]):
+        diagonal += (box[1, axis] - box[0, axis]) ** 2
+    reach = 0.3 * diagonal * ((cap + 2) / points) ** (2 / 3)
+    return limit if limit < 3 * reach else reach
+
+
+@kernel
+def _search(x: Any, y: Any, ptr_x: Any, ptr_y: Any, limit: float, cap: int, is_same: bool, skip_self: bool) -> Any:
+    """Each target's sources, as a run of `found` that counts within its graph."""
+    width, longest = x.shape[1], 0
+    for graph in range(len(ptr_x) - 1):
+        longest = max(longest, ptr_x[graph + 1] - ptr_x[graph])
+    near, squares = np.empty((width + 2) * (longest + 64), np.float64), np.empty(longest + 64, np.float64)
+    names, places, waiting = np.empty(longest, np.int64), np.empty(longest, np.int64), np.empty(ALL_PAIRS, np.int64)
+    marks = np.zeros((longest >> 6) + (longest >> 12) + 3, np.uint64)
+    starts, counts = np.zeros(len(y), np.int64), np.zeros(len(y), np.int64)
+    found, used, is_capped = np.empty(len(y) * min(cap, longest, 64), np.int64), 0, False
+    for graph in range(len(ptr_x) - 1):
+        sources, first, size = x[ptr_x[graph] : ptr_x[graph + 1]], ptr_y[graph], ptr_y[graph + 1] - ptr_y[graph]
+        scratch, count = (near, squares, names, places, sources), len(sources)
+        if count <= ALL_PAIRS or width > TREE_WIDTH or size < 8:
+            for at in range(count):
+                names[at] = at
+            for start in range(0, size if count else 0, ALL_PAIRS):
+                left = min(size - start, ALL_PAIRS)
+                for at in range(left):
+                    waiting[at] = start + at
+                found = _with_room(found, used, left * min(cap, count))
+                rule, result = (limit, limit, cap, skip_self), (found, starts, counts, used)
+                _, used, capped = _block(scratch, count, y, first, waiting, left, rule, result)
+                is_capped |= capped
+            continue
+        tree = build(sources)
+        ids, spans, boxes = tree if is_same else build(y[first : first + size])
+        for leaf in range(len(spans) // 2, len(spans)):
+            left = spans[leaf, 1] - spans[leaf, 0]
+            for at in range(left):
+                waiting[at] = ids[spans[leaf, 0] + at]
+            reach = _first_reach(boxes[leaf], LEAF * len(sources) // size + 1, cap, limit)
+            while left:
+                count, beyond = near_box(tree, sources, boxes[leaf], reach * (1 + 1e-12), marks, names)
+                reach = limit if beyond == np.inf else reach
+                found = _with_room(found, used, left * min(cap, count))
+                rule, result = (reach, limit, cap, skip_self), (found, starts, counts, used)
+                left, used, capped = _block(scratch, count, y, first, waiting, left, rule, result)
+                is_capped, reach = is_capped | capped, min(max(2 * reach, beyond), limit)
+    return found, starts, counts, used, is_capped
+
+
+@kernel
+def _write(found: Any, starts: Any, counts: Any, ptr_x: Any, ptr_y: Any, sources: Any, targets: Any) -> None:
+    edge = 0
+    for graph in range(len(ptr_x) - 1):
+        first = ptr_x[graph]
+        for target in range(ptr_y[graph], ptr_y[graph + 1]):
+            for at in range(np.uint64(starts[target]), np.uint64(starts[target] + counts[target])):
+                sources[np.uint64(edge)], targets[np.uint64(edge)] = first + found[at], target
+                edge += 1
+
+
+def search(
+    x: Tensor, y: Tensor, ptr_x: Tensor, ptr_y: Tensor, cutoff: float, cap: int, skip_self: bool
+) -> tuple[Tensor, bool]:
+    offsets = ptr_x.numpy(), ptr_y.numpy()
+    is_same = x is y and ptr_x is ptr_y
+    *runs, count, is_capped = _search(x.numpy(), y.numpy(), *offsets, cutoff * cutoff, cap, is_same, skip_self)
+    index = empty((2, count), torch.int64)
+    _write(*runs, *offsets, *index.numpy())
+    return index, is_capped

@@ -1,0 +1,41 @@
+"""The pairs of edges of `triplets` on the CPU."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tdgraph.kernels.cpu.tools import kernel
+from tdgraph.kernels.memory import empty
+
+
+@kernel
+def _pairs(row: Any, col: Any, shifts: Any, order: Any, ptr: Any, out: Any) -> int:
+    """It only counts them if `out` has no columns."""
+    count = 0
+    for ji in range(len(row)):
+        for at in range(np.uint64(ptr[row[ji]]), np.uint64(ptr[row[ji] + 1])):
+            kj = np.uint64(order[at])
+            is_other = row[kj] != col[ji]
+            for axis in range(shifts.shape[1] if not is_other else 0):
+                is_other |= shifts[kj, axis] != -shifts[ji, axis]
+            if is_other and out.shape[1]:
+                out[0, count], out[1, count], out[2, count], out[3, count], out[4, count] = (
+                    col[ji],
+                    row[ji],
+                    row[kj],
+                    kj,
+                    ji,
+                )
+            count += is_other
+    return count
+
+
+def triplets(index: Tensor, shifts: Tensor, order: Tensor, ptr: Tensor) -> Tensor:
+    arrays = *index.numpy(), shifts.numpy(), order.numpy(), ptr.numpy()
+    out = empty((5, _pairs(*arrays, np.empty((5, 0), np.int64))), torch.int64)
+    _pairs(*arrays, out.numpy())
+    return out

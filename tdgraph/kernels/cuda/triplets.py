@@ -1,0 +1,48 @@
+"""`triplets` on CUDA. One program takes one edge ji through the edges into j: first to count, then to write."""
+
+from __future__ import annotations
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+LANES = tl.constexpr(32)
+
+
+@triton.jit(do_not_specialize=["E", "width", "count"])
+def triplets_kernel(
+    index: tl.tensor, shifts: tl.tensor, order: tl.tensor, ptr: tl.tensor, E: tl.tensor, width: tl.tensor,
+    ends: tl.tensor, out: tl.tensor, count: tl.tensor, FILL: tl.constexpr,
+) -> None:  # fmt: skip
+    ji = tl.program_id(0).to(tl.int64)
+    j, i = tl.load(index + ji), tl.load(index + E + ji)
+    place, stop = tl.load(ptr + j), tl.load(ptr + j + 1)
+    found = tl.load(ends + ji - 1, ji > 0, 0) if FILL else tl.zeros((), tl.int64)
+    while place < stop:
+        at = place + tl.arange(0, LANES)
+        kj = tl.load(order + at, at < stop, 0)
+        k, axis = tl.load(index + kj), 0
+        is_other = k != i
+        while axis < width:
+            is_other |= tl.load(shifts + kj * width + axis) != -tl.load(shifts + ji * width + axis)
+            axis += 1
+        is_other &= at < stop
+        if FILL:
+            slot, values = found + tl.cumsum(is_other.to(tl.int32), 0) - 1, (i + k * 0, j + k * 0, k, kj, ji + k * 0)
+            for row in tl.static_range(5):
+                tl.store(out + row * count.to(tl.int64) + slot, values[row], is_other & (slot < count))
+        found += tl.sum(is_other.to(tl.int32), 0)
+        place += LANES
+    if not FILL:
+        tl.store(ends + ji, found)
+
+
+def triplets(index: Tensor, shifts: Tensor, order: Tensor, ptr: Tensor) -> Tensor:
+    shared, ends = (index, shifts, order, ptr, *shifts.shape), torch.empty_like(order)
+    with torch.cuda.device_of(index):
+        triplets_kernel[(len(order),)](*shared, ends, ends, 0, False, num_warps=1)
+        ends = ends.cumsum(0)
+        out = ends.new_empty(5, int(ends[-1]))
+        triplets_kernel[(len(order),)](*shared, ends, out, out.shape[1], True, num_warps=1)
+    return out

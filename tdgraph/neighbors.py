@@ -1,0 +1,199 @@
+"""Neighbour search within each graph of a batch, with the signatures of `torch_geometric.nn`.
+
+Edges are ordered by target, then by source. Distances are compared in float64, and a tie goes to the lower index.
+`num_workers` has no effect.
+"""
+
+from __future__ import annotations
+
+import math
+import operator
+import warnings
+
+import torch
+from torch import Tensor
+
+from tdgraph import kernels
+from tdgraph.ops.fps import farthest_points
+from tdgraph.ops.periodic import edge_vectors, periodic_graph
+from tdgraph.ops.search import as_points, search
+from tdgraph.ops.triplets import triplets
+
+__all__ = ["edge_vectors", "fps", "knn", "knn_graph", "periodic_graph", "radius", "radius_graph", "triplets"]
+
+
+def _offsets(x: Tensor, batch: Tensor | None, name: str, size: int | None) -> Tensor:
+    """[B + 1], for at least `size` graphs."""
+    if not isinstance(x, Tensor) or not x.dim() or x.is_complex() or not x.shape[1:].numel():
+        raise TypeError("The points must be a real tensor of the shape [points, dimensions]")
+    if batch is None:
+        return torch.arange(2, device=x.device) * len(x)
+    batch = (batch.as_tensor() if hasattr(batch, "as_tensor") else batch).to(x.device).contiguous()
+    if batch.shape != (len(x),) or batch.dtype not in (torch.int64, torch.int32):
+        raise ValueError(
+            f"{name!r} must be {len(x)} integers, one for each point, not {batch.dtype} {list(batch.shape)}"
+        )
+    if not len(batch):
+        return batch.new_zeros(1, dtype=torch.int64)
+    if kernel := kernels.eager_kernel("index", batch):
+        low, high, is_sorted = kernel.survey(batch.numpy())
+    else:
+        low, high, is_sorted = int(batch[0]), int(batch[-1]), bool((batch[1:] >= batch[:-1]).all())
+    if low < 0 or not is_sorted:
+        row = int((batch.diff(prepend=batch.new_zeros(1)) < 0).nonzero()[0])
+        raise ValueError(f"{name!r} holds graph {int(batch[row])} at row {row}. It must be sorted, and not negative.")
+    if size is not None and high >= size:
+        raise ValueError(f"{name!r} holds graph {high}, but batch_size is {size}")
+    return torch.searchsorted(batch, torch.arange(high + 2, device=x.device, dtype=batch.dtype))
+
+
+def _directions(points: Tensor, has_zeros: bool) -> Tensor:
+    """Unit vectors, whose distances have the order of their angles. A zero gets an axis of its own."""
+    lengths = torch.linalg.vector_norm(points, dim=1, keepdim=True)
+    units = points / lengths.masked_fill(lengths == 0, 1)
+    return torch.cat([units, (lengths == 0).to(units.dtype)], 1) if has_zeros else units
+
+
+@torch.compiler.disable
+def search_segments(
+    x: Tensor,
+    y: Tensor,
+    ptr_x: Tensor,
+    ptr_y: Tensor,
+    r: float | None,
+    cap: int,
+    loop: bool = True,
+    cosine: bool = False,
+    name: str = "x",
+) -> Tensor:
+    """[2, E]: rows of `x`, and the rows of `y` that find them. Without `r`, they find their `cap` nearest.
+
+    The offsets run from 0 to all the rows. Without `loop`, `x` is `y`. Messages call `x` by `name`.
+    """
+    if r is not None and not r >= 0:
+        raise ValueError(f"r must not be negative, and is {r}")
+    if operator.index(cap) < 0:
+        raise ValueError(f"{'k' if r is None else 'max_num_neighbors'} must not be negative, and is {cap}")
+    if x.shape[1:].numel() != y.shape[1:].numel() or x.device != y.device:
+        raise ValueError(f"x is {list(x.shape)} on {x.device}, which does not fit y, {list(y.shape)} on {y.device}")
+    if len(ptr_x) != len(ptr_y):
+        count = max(len(ptr_x), len(ptr_y))
+        ptr_x, ptr_y = (torch.cat([each, each[-1:].expand(count - len(each))]) for each in (ptr_x, ptr_y))
+    points = [as_points(x, name, ptr_x), *([] if x is y else [as_points(y, "y", ptr_y)])]
+    if cosine:
+        has_zeros = not all(each.any(1).all() for each in points)
+        points = [_directions(each, has_zeros) for each in points]
+    index, is_capped = search(
+        points[0], points[-1], ptr_x, ptr_y, math.inf if r is None else float(r), int(cap), not loop
+    )
+    if is_capped and r is not None:
+        warnings.warn(
+            f"Some points have more than max_num_neighbors={cap} within the radius, so only their nearest are kept",
+            stacklevel=4,
+        )
+    return index
+
+
+def _pair_of_offsets(
+    x: Tensor, y: Tensor, batch_x: Tensor | None, batch_y: Tensor | None, size: int | None
+) -> list[Tensor]:
+    offsets = [_offsets(x, batch_x, "batch_x", size), _offsets(y, batch_y, "batch_y", size)]
+    if (batch_x is None) != (batch_y is None) and max(map(len, offsets)) > 2:
+        raise ValueError("There are several graphs, so give both batch_x and batch_y")
+    return offsets
+
+
+def along_flow(index: Tensor, flow: str) -> Tensor:
+    if flow not in ("source_to_target", "target_to_source"):
+        raise ValueError(f"flow is {flow!r}; it must be 'source_to_target' or 'target_to_source'")
+    return index if flow == "source_to_target" else torch.stack([index[1], index[0]])
+
+
+def radius_graph(
+    x: Tensor,
+    r: float,
+    batch: Tensor | None = None,
+    loop: bool = False,
+    max_num_neighbors: int = 32,
+    flow: str = "source_to_target",
+    num_workers: int = 1,
+    batch_size: int | None = None,
+) -> Tensor:
+    """[2, E]: an edge to each point from those of its graph that are nearer than `r`.
+
+    Of more than `max_num_neighbors`, the nearest are kept, with a warning.
+
+    >>> import torch
+    >>> from tdgraph.neighbors import radius_graph
+    >>> radius_graph(torch.tensor([[0.0], [1.0], [3.0]]), 1.5).tolist()
+    [[1, 0], [0, 1]]
+    """
+    ptr = _offsets(x, batch, "batch", batch_size)
+    return along_flow(search_segments(x, x, ptr, ptr, r, max_num_neighbors, loop), flow)
+
+
+def radius(
+    x: Tensor,
+    y: Tensor,
+    r: float,
+    batch_x: Tensor | None = None,
+    batch_y: Tensor | None = None,
+    max_num_neighbors: int = 32,
+    num_workers: int = 1,
+    batch_size: int | None = None,
+) -> Tensor:
+    """[2, E]: each row of `y`, with each row of `x` in its graph that is nearer than `r`."""
+    ptr_x, ptr_y = _pair_of_offsets(x, y, batch_x, batch_y, batch_size)
+    return along_flow(search_segments(x, y, ptr_x, ptr_y, r, max_num_neighbors), "target_to_source")
+
+
+def knn_graph(
+    x: Tensor,
+    k: int,
+    batch: Tensor | None = None,
+    loop: bool = False,
+    flow: str = "source_to_target",
+    cosine: bool = False,
+    num_workers: int = 1,
+    batch_size: int | None = None,
+) -> Tensor:
+    """[2, E]: an edge to each point from the `k` nearest of its graph, or from all if there are fewer."""
+    ptr = _offsets(x, batch, "batch", batch_size)
+    return along_flow(search_segments(x, x, ptr, ptr, None, k, loop, cosine), flow)
+
+
+def knn(
+    x: Tensor,
+    y: Tensor,
+    k: int,
+    batch_x: Tensor | None = None,
+    batch_y: Tensor | None = None,
+    cosine: bool = False,
+    num_workers: int = 1,
+    batch_size: int | None = None,
+) -> Tensor:
+    """[2, E]: each row of `y`, with each of the `k` nearest rows of `x` in its graph."""
+    ptr_x, ptr_y = _pair_of_offsets(x, y, batch_x, batch_y, batch_size)
+    return along_flow(search_segments(x, y, ptr_x, ptr_y, None, k, cosine=cosine), "target_to_source")
+
+
+def fps(
+    x: Tensor,
+    batch: Tensor | None = None,
+    ratio: float = 0.5,
+    random_start: bool = True,
+    batch_size: int | None = None,
+) -> Tensor:
+    """Farthest point sampling: the indices of `ceil(ratio * n)` different points of each graph, as they were chosen."""
+    return sample_segments(x, _offsets(x, batch, "batch", batch_size), ratio, random_start)
+
+
+@torch.compiler.disable
+def sample_segments(x: Tensor, ptr: Tensor, ratio: float | Tensor, random_start: bool) -> Tensor:
+    """`fps` for offsets that run from 0 to all the rows."""
+    share, sizes = torch.as_tensor(ratio, dtype=torch.float32, device=x.device), ptr.diff()
+    if not ((share > 0) & (share <= 1)).all():
+        raise ValueError(f"ratio must be above 0 and at most 1, and is {ratio}")
+    counts = (sizes.float() * share).ceil().long().minimum(sizes)  # in float32, as the peers round it
+    firsts = torch.randint(1 << 62, sizes.shape, device=x.device) % sizes.clamp(min=1) if random_start else sizes * 0
+    return farthest_points(as_points(x, "x", ptr), ptr, counts, firsts)

@@ -1,0 +1,207 @@
+"""`periodic_graph` and `edge_vectors`."""
+
+from __future__ import annotations
+
+import math
+import operator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from tdgraph import kernels
+from tdgraph.internals.torch import is_traced
+from tdgraph.kernels.cells import owners
+from tdgraph.kernels.statistics import check_offsets
+from tdgraph.ops.errors import BadGraph, LateErrors
+from tdgraph.ops.search import as_points, expand_runs, search
+
+MAX_IMAGES = 100_000  # of one atom, that may lie within the cutoff of another
+FLAT = 1e-12  # the squared volume of a cell, over that of a box with its sides, below which it is singular
+SLACK = 1e-7  # what only picks candidates looks so much further, to be safe from rounding
+
+_SINGULAR = "'cell' of {graph} is singular, or not finite, along its periodic axes"
+_TOO_MANY = f"The cutoff is so large for the 'cell' of {{graph}} that it reaches over {MAX_IMAGES:,} images of an atom"
+_OVERFLOW = "The batch has {count} edges, more than max_edges"
+_LATE = LateErrors(["'ptr' is wrong at {graph}", "'pos' of {graph} is not finite", _SINGULAR, _TOO_MANY, _OVERFLOW])
+
+
+class Lattice(NamedTuple):
+    """In float64, and with 0 for each axis that is not periodic."""
+
+    cell: Tensor  # [B, 3, 3]
+    reach: Tensor  # [B, 3]: how many cells the cutoff spans
+    shares: Tensor  # [N, 3]: the fractional coordinates
+    graph: Tensor  # [N]
+
+
+def periodic_graph(
+    pos: Tensor, cutoff: float, cell: Tensor, pbc: Any, ptr: Tensor | None, max_edges: int | None = None
+) -> tuple[Tensor, ...]:
+    """The edges between atoms, and their periodic images, that are nearer than `cutoff`.
+
+    Args:
+        pos: [N, 3], inside the cell or not.
+        cell: [B, 3, 3], with one vector in each row. That of an axis that is not periodic is ignored.
+        pbc: [B, 3] or [3], which axes are periodic.
+        ptr: [B + 1], the offsets of each system's atoms, or None for one system.
+        max_edges: gives the results this fixed length, so that a GPU is never waited for. The spare edges are loops
+            on the last atom. More edges than this are an error.
+
+    Returns:
+        `edge_index` [2, E], by target and then by source; the int64 `shifts` [E, 3] of the sources, in cells; and,
+        with `max_edges`, the mask of the real edges.
+
+    >>> import torch
+    >>> from tdgraph.neighbors import periodic_graph
+    >>> edge_index, shifts = periodic_graph(torch.zeros(1, 3), 2.5, 2 * torch.eye(3), [True, False, False], None)
+    >>> shifts.tolist()
+    [[-1, 0, 0], [1, 0, 0]]
+    """
+    cutoff, cell, pbc, ptr = _checked(pos, cutoff, cell, pbc, ptr)
+    if max_edges is None:
+        return _edges(pos, cutoff, cell, pbc, ptr)
+    if operator.index(max_edges) < 0 or (max_edges and not len(pos)):
+        raise ValueError(f"max_edges is {max_edges}, but it must be a count, and spare edges need an atom")
+    return _fixed_op(pos.detach(), cutoff, cell, pbc, ptr, max_edges)
+
+
+def _checked(pos: Tensor, cutoff: float, cell: Any, pbc: Any, ptr: Any) -> tuple[float, Tensor, Tensor, Tensor]:
+    if pos.dim() != 2 or pos.shape[1] != 3:
+        raise ValueError(f"pos must have the shape [atoms, 3], not {list(pos.shape)}")
+    if not 0 <= cutoff < math.inf:
+        raise ValueError(f"cutoff must be finite and not negative, and is {cutoff}")
+    ptr = torch.arange(2, device=pos.device) * pos.shape[0] if ptr is None else torch.as_tensor(ptr, device=pos.device)
+    if ptr.dim() != 1 or not ptr.shape[0] or ptr.dtype not in (torch.int64, torch.int32):
+        raise ValueError(f"ptr must be integers of the shape [systems + 1], not {ptr.dtype} {list(ptr.shape)}")
+    count = ptr.shape[0] - 1
+    cell = torch.as_tensor(cell, dtype=None if isinstance(cell, Tensor) else torch.float64, device=pos.device)
+    if cell.shape not in ((count, 3, 3), (3 * count, 3)):
+        raise ValueError(f"cell must have the shape [{count}, 3, 3], not {list(cell.shape)}")
+    pbc = torch.as_tensor(pbc, device=pos.device).bool()
+    if pbc.shape not in ((), (3,), (1, 3), (count, 3), (3 * count,)):
+        raise ValueError(f"pbc must have the shape [{count}, 3] or [3], not {list(pbc.shape)}")
+    pbc = pbc.reshape(-1, 3) if pbc.dim() else pbc
+    return float(cutoff), cell.detach().reshape(count, 3, 3), pbc.expand(count, 3), ptr.long().contiguous()
+
+
+def _lattice(pos: Tensor, cutoff: float, cell: Tensor, pbc: Tensor, ptr: Tensor) -> Lattice:
+    cell = torch.where(pbc[:, :, None], cell.double(), 0).contiguous()
+    gram = cell @ cell.mT + torch.diag_embed((~pbc).double())
+    adjugate = torch.linalg.cross(gram.roll(-1, 1), gram.roll(1, 1))
+    volume = (gram[:, 0] * adjugate[:, 0]).sum(1)
+    inverse, has_atoms = adjugate / volume[:, None, None], ptr.diff() > 0
+    reach = inverse.diagonal(0, 1, 2).sqrt() * pbc * (cutoff * (1 + SLACK))
+    is_singular = ~(volume > FLAT * gram.diagonal(0, 1, 2).prod(1))
+    for message, faults in ((_SINGULAR, is_singular), (_TOO_MANY, ((2 * reach).floor() + 1).prod(1) > MAX_IMAGES)):
+        if (faults & has_atoms).any():
+            raise BadGraph(message, int((faults & has_atoms).nonzero()[0]))
+    graph = owners(ptr, len(pos))
+    return Lattice(cell, reach, _times(pos, (inverse @ cell).mT, graph), graph)
+
+
+def _times(rows: Tensor, matrices: Tensor, graph: Tensor | None) -> Tensor:
+    """Each of `rows` [n, 3] @ its graph's matrix. Autocast leaves it exact."""
+    own = matrices if graph is None or len(matrices) == 1 else matrices.index_select(0, graph)
+    return rows[:, :1] * own[:, 0] + rows[:, 1:2] * own[:, 1] + rows[:, 2:] * own[:, 2]
+
+
+@torch.compiler.disable
+def _edges(pos: Tensor, cutoff: float, cell: Tensor, pbc: Tensor, ptr: Tensor) -> tuple[Tensor, Tensor]:
+    check_offsets(ptr, len(pos))
+    if ptr[0] or ptr[-1] != len(pos):
+        raise ValueError(f"ptr must run from 0 to the {len(pos)} atoms, not from {int(ptr[0])} to {int(ptr[-1])}")
+    if not len(pos):
+        return ptr.new_empty(2, 0), ptr.new_empty(0, 3)
+    pos = as_points(pos, "pos", ptr)
+    lattice, kernel = _lattice(pos, cutoff, cell, pbc, ptr), kernels.eager_kernel("periodic", pos)
+    if kernel and ptr.diff().max() <= kernel.ALL_PAIRS:
+        if kernel.HAS_FIXED_SHAPES:
+            return _on_device(kernel, pos, cutoff, cell, pbc, ptr, None)[:2]
+        return kernel.all_pairs(pos, ptr, lattice, cutoff)
+    homes = lattice.shares.floor().long()  # the cell that each atom lies in
+    images = _images(lattice, homes)
+    sources = pos[images[:, 0]] + _times(images[:, 1:], lattice.cell, lattice.graph[images[:, 0]])
+    targets = pos - _times(homes, lattice.cell, lattice.graph)
+    offsets = torch.searchsorted(images[:, 0].contiguous(), ptr)
+    pairs = search(sources, targets, offsets, ptr, cutoff * (1 + SLACK), len(sources), False)[0]
+    if hasattr(kernel, "from_images"):
+        return kernel.from_images(pairs, images, homes, pos, ptr, lattice.cell, cutoff)
+    index, shifts = torch.stack([images[pairs[0], 0], pairs[1]]), images[pairs[0], 1:] + homes[pairs[1]]
+    squares = edge_vectors(pos, index, shifts, lattice.cell, lattice.graph).square().sum(1)
+    kept = (squares < cutoff * cutoff) & ((index[0] != index[1]) | shifts.any(1))
+    return index[:, kept], shifts[kept]
+
+
+def _on_device(
+    kernel: Any, pos: Tensor, cutoff: float, cell: Tensor, pbc: Tensor, ptr: Tensor, size: int | None
+) -> tuple[Tensor, Tensor, Tensor]:
+    result = kernel.search(pos, cell, pbc, ptr, (cutoff, MAX_IMAGES, FLAT, SLACK), size, _LATE.flags(pos.device))
+    _LATE.collect(pos.device)
+    return result
+
+
+def _images(lattice: Lattice, homes: Tensor) -> Tensor:
+    """[n, 4], in order: each atom with each shift that brings it within reach of its system's first cell."""
+    reach, shares = lattice.reach[lattice.graph], lattice.shares
+    low = (-reach - shares).ceil().long().minimum(-homes)
+    high = torch.where(reach > 0, (1 + reach - shares).floor().long(), -homes)
+    sizes = high - low + 1
+    atom, place = expand_runs(torch.zeros_like(sizes[:, 0]), sizes.prod(1))
+    sizes = sizes[atom]
+    steps = torch.stack(
+        [place // (sizes[:, 1] * sizes[:, 2]), place // sizes[:, 2] % sizes[:, 1], place % sizes[:, 2]], 1
+    )
+    return torch.cat([atom[:, None], low[atom] + steps], 1)
+
+
+@torch.library.custom_op("tdgraph::periodic_graph", mutates_args=())
+def _fixed_op(
+    pos: Tensor, cutoff: float, cell: Tensor, pbc: Tensor, ptr: Tensor, max_edges: int
+) -> tuple[Tensor, Tensor, Tensor]:
+    kernel = kernels.kernel_for("periodic", pos)
+    if kernel and kernel.HAS_FIXED_SHAPES and len(pos) and len(cell):
+        return _on_device(kernel, pos, cutoff, cell, pbc, ptr, max_edges)
+    index, shifts = _edges(pos, cutoff, cell, pbc, ptr)
+    if (spare := max_edges - len(shifts)) < 0:
+        raise ValueError(f"{_OVERFLOW.format(count=len(shifts))}={max_edges}")
+    pad = torch.nn.functional.pad
+    mask = torch.arange(max_edges, device=pos.device) < len(shifts)
+    return pad(index, (0, spare), value=len(pos) - 1), pad(shifts, (0, 0, 0, spare)), mask
+
+
+@_fixed_op.register_fake
+def _shapes(pos: Tensor, cutoff: float, cell: Tensor, pbc: Tensor, ptr: Tensor, count: int) -> tuple[Tensor, ...]:
+    return ptr.new_empty(2, count), ptr.new_empty(count, 3), pbc.new_empty(count)
+
+
+def edge_vectors(
+    pos: Tensor,
+    edge_index: Tensor,
+    shifts: Tensor | None = None,
+    cell: Tensor | None = None,
+    batch: Tensor | None = None,
+) -> Tensor:
+    """`pos[edge_index[0]] - pos[edge_index[1]] + shifts @ cell`, with derivatives for `pos` and `cell`.
+
+    Args:
+        cell: [B, 3, 3], or [3, 3] for one system.
+        batch: [N], the system of each atom. It is needed if there are several cells.
+    """
+    vectors = pos.index_select(0, edge_index[0]) - pos.index_select(0, edge_index[1])
+    if shifts is None:
+        return vectors
+    if cell is None or cell.shape[-1] != 3 or cell.numel() % 9:
+        raise ValueError(
+            f"shifts need a cell of the shape [systems, 3, 3], not {cell if cell is None else list(cell.shape)}"
+        )
+    if shifts.shape != vectors.shape:
+        raise ValueError(f"shifts has the shape {list(shifts.shape)}, but the edges need {list(vectors.shape)}")
+    cell = cell.reshape(-1, 3, 3)
+    if batch is None and cell.shape[0] != 1:
+        raise ValueError(f"There are {cell.shape[0]} cells, so give batch=, the system of each atom")
+    if batch is not None and cell.shape[0] == 1 and batch.is_cpu and not is_traced(batch) and batch.any():
+        raise ValueError("There is one cell, but batch has several systems")
+    return vectors + _times(
+        shifts.to(vectors.dtype), cell, None if batch is None else batch.index_select(0, edge_index[1])
+    )
