@@ -10,6 +10,7 @@ import tdgraph
 from benchmarks import pooling
 from benchmarks.data import Datasets, offsets, sizes
 from benchmarks.loading import per_batch
+from benchmarks.neighbors import on_a_gpu
 from benchmarks.timing import Once, Table, assert_same, drain, times, within
 from benchmarks.training import Model, plain_trainer, trainer
 from tdgraph import BudgetSampler, DataLoader, GraphBatch, ops
@@ -116,10 +117,11 @@ def training(datasets, settings, device):
 
 # Each part, the seconds of its process, and the limit for a contender in a row. The rest of five minutes is start-up.
 PARTS = {
-    "pooling": (against_peers, 105, 0.1),
-    "bandwidth": (bandwidth, 35, 0.1),
+    "pooling": (against_peers, 95, 0.1),
+    "bandwidth": (bandwidth, 30, 0.1),
     "loading": (loading, 45, 3),
-    "training": (training, 95, 4),
+    "training": (training, 80, 4),
+    "neighbors": (on_a_gpu, 30, 0.5),
 }
 
 

@@ -2,6 +2,7 @@
 
 import functools
 import importlib.util
+import itertools
 
 import numpy as np
 import torch
@@ -54,7 +55,7 @@ def _by_tree(pos, batch, ptr, r, k):
 
     points, parts = pos.double().numpy() + 1000 * batch.numpy()[:, None] * [1, 0, 0], []
     cuts = ptr.tolist() if len(pos) > 256 * len(ptr) else [0, len(pos)]
-    for start, stop in zip(cuts, cuts[1:]):
+    for start, stop in itertools.pairwise(cuts):
         tree = cKDTree(points[start:stop], balanced_tree=False)
         if k is None:
             pairs = tree.query_pairs(r, output_type="ndarray").T + start
@@ -119,7 +120,7 @@ def clouds(settings, device="cpu"):
     return table
 
 
-def on_a_gpu(settings, device):
+def on_a_gpu(datasets, settings, device):
     table = clouds(settings, device)
     pos, cell, pbc, ptr = crystals(settings.pick(128, 2), 64, device)
     search = functools.partial(neighbors.periodic_graph, pos.float(), 5.0, cell.float(), pbc, ptr)

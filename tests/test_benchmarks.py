@@ -18,7 +18,7 @@ from benchmarks.timing import Once, Settings, Skipped, Table, assert_same, secon
 def test_gpu_section(device, tmp_path):
     arguments = Datasets(None, quick=True), Settings(True, tmp_path, patience=100), device, torch.get_num_threads()
     tables = [gpu.measure(part, *arguments) for part in gpu.PARTS]
-    assert [len(table.rows) for table in tables] == [32, 8, 2, 2]
+    assert [len(table.rows) for table in tables] == [32, 8, 2, 2, 4]
     assert not any("skipped" in str(table) for table in tables)
     plot(tables, tmp_path / "results.png")
     assert (tmp_path / "results.png").read_bytes().startswith(b"\x89PNG")
@@ -156,4 +156,4 @@ def test_the_gpu_section_has_five_minutes_and_its_parts_run_alone(monkeypatch, t
     main(["gpu.loading", "--patience", "2", *options])
     assert budgets == {"gpu.loading": 2 * gpu.PARTS["loading"][1]}
     main(["gpu", *options])
-    assert len(budgets) == 4 and sum(budgets.values()) <= 280
+    assert len(budgets) == 5 and sum(budgets.values()) <= 280

@@ -97,7 +97,8 @@ def _lattice(pos: Tensor, cutoff: float, cell: Tensor, pbc: Tensor, ptr: Tensor)
         if (faults & has_atoms).any():
             raise BadGraph(message, int((faults & has_atoms).nonzero()[0]))
     graph = owners(ptr, len(pos))
-    return Lattice(cell, reach, _times(pos, (inverse @ cell).mT, graph), graph)
+    duals = (inverse @ cell).mT
+    return Lattice(cell, reach, pos @ duals[0] if len(cell) == 1 else _times(pos, duals, graph), graph)
 
 
 def _times(rows: Tensor, matrices: Tensor, graph: Tensor | None) -> Tensor:
@@ -119,14 +120,14 @@ def _edges(pos: Tensor, cutoff: float, cell: Tensor, pbc: Tensor, ptr: Tensor) -
         if kernel.HAS_FIXED_SHAPES:
             return _on_device(kernel, pos, cutoff, cell, pbc, ptr, None)[:2]
         return kernel.all_pairs(pos, ptr, lattice, cutoff)
+    if kernel and not kernel.HAS_FIXED_SHAPES and (found := kernel.among_images(pos, ptr, lattice, cutoff, SLACK)):
+        return found
     homes = lattice.shares.floor().long()  # the cell that each atom lies in
     images = _images(lattice, homes)
     sources = pos[images[:, 0]] + _times(images[:, 1:], lattice.cell, lattice.graph[images[:, 0]])
     targets = pos - _times(homes, lattice.cell, lattice.graph)
     offsets = torch.searchsorted(images[:, 0].contiguous(), ptr)
     pairs = search(sources, targets, offsets, ptr, cutoff * (1 + SLACK), len(sources), False)[0]
-    if hasattr(kernel, "from_images"):
-        return kernel.from_images(pairs, images, homes, pos, ptr, lattice.cell, cutoff)
     index, shifts = torch.stack([images[pairs[0], 0], pairs[1]]), images[pairs[0], 1:] + homes[pairs[1]]
     squares = edge_vectors(pos, index, shifts, lattice.cell, lattice.graph).square().sum(1)
     kept = (squares < cutoff * cutoff) & ((index[0] != index[1]) | shifts.any(1))

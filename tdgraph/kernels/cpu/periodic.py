@@ -8,7 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tdgraph.kernels.cpu.tools import inline, kernel
+from tdgraph.kernels.cpu.search import MAX_POINTS, find
+from tdgraph.kernels.cpu.tools import inline, kernel, prefetch
 from tdgraph.kernels.memory import empty
 
 ALL_PAIRS = 100  # the atoms of a system up to which a search among images costs more than it saves
@@ -97,30 +98,93 @@ def all_pairs(pos: Tensor, ptr: Tensor, lattice: Any, cutoff: float) -> tuple[Te
 
 
 @kernel
-def _from_images(pairs: Any, images: Any, homes: Any, pos: Any, ptr: Any, cells: Any, limit: float, out: Any) -> Any:
-    """Overwrites `pairs` with the edges, and `out` with their shifts."""
-    used, graph = np.uint64(0), 0
-    for at in range(pairs.shape[1]):
-        image, target = np.uint64(pairs[0, at]), pairs[1, at]
-        while ptr[graph + 1] <= target:
-            graph += 1
-        source, (a, b, c) = images[image, 0], _vector(homes, target)
-        a, b, c = images[image, 1] + a, images[image, 2] + b, images[image, 3] + c
-        square = _square(
-            _less(_vector(pos, source), _vector(pos, target)), float(a), float(b), float(c), _matrix(cells, graph)
-        )
-        pairs[0, used], pairs[1, used], out[used, 0], out[used, 1], out[used, 2] = source, target, a, b, c
-        used += np.uint64((square < limit) & ((source != target) | (a | b | c != 0)))
-    flat = pairs.reshape(-1)
-    for at in range(np.int64(used)):  # the second row moves up to the end of the first
-        flat[np.int64(used) + at] = flat[pairs.shape[1] + at]
-    return np.int64(used)
+def _images(pos: Any, shares: Any, graphs: Any, cells: Any, reaches: Any, out: Any) -> int:
+    """Each atom with each shift that brings it within reach of its system's first cell, in order. Returns their number.
+
+    `out` is their positions, their atoms with their shifts, and the image of each atom in that cell; or has no rows.
+    """
+    (points, images, homes), count = out, 0
+    for atom in range(len(pos)):
+        cell, (p, q, r), (u, v, w) = _matrix(cells, graphs[atom]), _vector(reaches, graphs[atom]), _vector(shares, atom)
+        home = -np.int64(np.floor(u)), -np.int64(np.floor(v)), -np.int64(np.floor(w))
+        for a in _shifts(u, p, home[0]):
+            for b in _shifts(v, q, home[1]):
+                for c in _shifts(w, r, home[2]):
+                    if len(points):
+                        images[count, 0], images[count, 1], images[count, 2], images[count, 3] = atom, a, b, c
+                        homes[atom] = count if (a, b, c) == home else homes[atom]
+                        for axis in range(3):
+                            points[count, axis] = pos[atom, axis] + (
+                                a * cell[0][axis] + b * cell[1][axis] + c * cell[2][axis]
+                            )
+                    count += 1
+    return count
 
 
-def from_images(
-    pairs: Tensor, images: Tensor, homes: Tensor, pos: Tensor, ptr: Tensor, cell: Tensor, cutoff: float
-) -> tuple[Tensor, Tensor]:
-    shifts = empty((pairs.shape[1], 3), torch.int64)
-    arrays = (each.numpy() for each in (pairs, images, homes, pos, ptr, cell.view(-1, 3)))
-    count = _from_images(*arrays, cutoff * cutoff, shifts.numpy())
-    return pairs.view(-1)[: 2 * count].view(2, count), shifts[:count]
+@inline
+def _shifts(share: float, reach: float, home: int) -> Any:
+    high = int(np.floor(1 + reach - share)) if reach else home
+    return range(min(int(np.ceil(-reach - share)), home), max(high, home) + 1)
+
+
+@kernel
+def _settle(runs: Any, firsts: Any, images: Any, homes: Any, pos: Any, graphs: Any, cells: Any, limit: float) -> int:
+    """Keep or drop each edge that lies so near the cutoff that rounding has a say. Returns the number of edges."""
+    (found, starts, counts), total = runs, 0
+    for target in range(len(pos)):
+        home, first, cell = homes[target], firsts[graphs[target]], _matrix(cells, graphs[target])
+        used = starts[home]
+        for at in range(starts[home], starts[home] + counts[home]):
+            source, stays = found[np.uint64(at)], True
+            if source < 0:
+                source, image = ~source, images[first + ~source]
+                a, b, c = _less((image[1], image[2], image[3]), (images[home, 1], images[home, 2], images[home, 3]))
+                stays = (
+                    _square(_less(_vector(pos, image[0]), _vector(pos, target)), float(a), float(b), float(c), cell)
+                    < limit
+                )
+            found[np.uint64(used)], used = source, used + stays
+        counts[home] = used - starts[home]
+        total += counts[home]
+    return total
+
+
+@kernel
+def _write(runs: Any, firsts: Any, images: Any, homes: Any, graphs: Any, index: Any, shifts: Any) -> None:
+    (found, starts, counts), edge = runs, np.uint64(0)
+    for target in range(len(homes)):
+        home, first = homes[target], firsts[graphs[target]]
+        a, b, c = images[home, 1], images[home, 2], images[home, 3]
+        coming = homes[min(target + 2, len(homes) - 1)]
+        for line in range(0, 4 * counts[coming], 64):
+            prefetch(np.int64(found.ctypes.data) + 4 * starts[coming] + line)
+        for at in range(np.uint64(starts[home]), np.uint64(starts[home] + counts[home])):
+            prefetch(np.int64(images.ctypes.data) + 4 * images.itemsize * (first + found[at]))
+        for at in range(np.uint64(starts[home]), np.uint64(starts[home] + counts[home])):
+            image = np.uint64(first + found[at])
+            index[0, edge], index[1, edge] = images[image, 0], target
+            shifts[edge, 0], shifts[edge, 1], shifts[edge, 2] = (
+                images[image, 1] - a,
+                images[image, 2] - b,
+                images[image, 3] - c,
+            )
+            edge += np.uint64(1)
+
+
+def among_images(pos: Tensor, ptr: Tensor, lattice: Any, cutoff: float, slack: float) -> tuple[Tensor, Tensor] | None:
+    """An ordinary search, from each atom's image in the first cell. None if its numbers do not fit int32."""
+    given = [each.numpy() for each in (pos, lattice.shares, lattice.graph, lattice.cell.view(-1, 3), lattice.reach)]
+    if np.abs(given[1]).max() > MAX_POINTS // 4:
+        return None
+    homes = np.zeros(len(pos), np.int64)
+    if (count := _images(*given, (np.empty((0, 3)), np.empty((0, 4), np.int32), homes))) > MAX_POINTS:
+        return None
+    points, images, wanted = np.empty((count, 3)), np.empty((count, 4), np.int32), np.zeros(count, bool)
+    _images(*given, (points, images, homes))
+    wanted[homes], firsts = True, np.searchsorted(images[:, 0], ptr.numpy())
+    options = (cutoff * (1 + slack)) ** 2, (cutoff * (1 - slack)) ** 2, count, True, True
+    runs = find(points, points, firsts, firsts, wanted, options)[:3]
+    total = _settle(runs, firsts, images, homes, given[0], given[2], given[3], cutoff * cutoff)
+    index, shifts = empty((2, total), torch.int64), empty((total, 3), torch.int64)
+    _write(runs, firsts, images, homes, given[2], index.numpy(), shifts.numpy())
+    return index, shifts

@@ -19,6 +19,7 @@ from tdgraph.kernels.cpu.tree import LEAF, ONE, build, near_box, select
 from tdgraph.kernels.memory import empty
 
 ALL_PAIRS = 256  # the sources up to which a tree costs more than it saves
+MAX_POINTS = 2**31 - 1  # `found` is int32
 TREE_WIDTH = 8  # in more dimensions, a tree rules out too little
 
 
@@ -94,13 +95,13 @@ def _block(scratch: Any, count: int, y: Any, first: int, waiting: Any, left: int
 
     Returns how many still wait, the edges so far, and whether the cap left any out.
     """
-    (near, squares, names, places, x), (reach, limit, cap, skip_self), (found, starts, counts, used) = (
+    (near, squares, names, places, x), (reach, limit, sure, cap, skip_self), (found, starts, counts, used) = (
         scratch,
         rule,
         result,
     )
     pitch, unsolved, is_capped, guess = _lay_out(near, x, names, places, count), 0, False, 0.0
-    out, sources = pointer(np.int64(found.ctypes.data), 0), pointer(np.int64(names.ctypes.data), 0)
+    out, sources = pointer(np.int64(found.ctypes.data), np.int32(0)), pointer(np.int64(names.ctypes.data), 0)
     for turn in range(left):
         target, bound = waiting[turn], min(reach, limit)
         _distances(_at(squares, 0), near, pitch, y, first + target)
@@ -117,7 +118,8 @@ def _block(scratch: Any, count: int, y: Any, first: int, waiting: Any, left: int
         for at in range(0, pitch, 64):
             bits = bits_below(_at(squares, at), bound)
             while bits:
-                out[used] = sources[at + lowest_bit(bits)]
+                place = at + lowest_bit(bits)
+                out[used] = sources[place] ^ -np.int64(_at(squares, 0)[place] >= sure)
                 used, bits = used + 1, bits & (bits - ONE)
     return unsolved, used, is_capped
 
@@ -126,7 +128,7 @@ def _block(scratch: Any, count: int, y: Any, first: int, waiting: Any, left: int
 def _with_room(found: Any, used: int, more: int) -> Any:
     if used + more <= len(found):
         return found
-    larger = np.empty(2 * (used + more), np.int64)
+    larger = np.empty(2 * (used + more), np.int32)
     for at in range(used):
         larger[at] = found[at]
     return larger
@@ -143,8 +145,12 @@ def _first_reach(box: Any, points: int, cap: int, limit: float) -> float:
 
 
 @kernel
-def _search(x: Any, y: Any, ptr_x: Any, ptr_y: Any, limit: float, cap: int, is_same: bool, skip_self: bool) -> Any:
-    """Each target's sources, as a run of `found` that counts within its graph."""
+def find(x: Any, y: Any, ptr_x: Any, ptr_y: Any, wanted: Any, options: Any) -> Any:
+    """The sources of each target that is `wanted`, as a run of `found` that counts within its graph.
+
+    A source whose squared distance is `sure` or more has its bits inverted.
+    """
+    limit, sure, cap, is_same, skip_self = options
     width, longest = x.shape[1], 0
     for graph in range(len(ptr_x) - 1):
         longest = max(longest, ptr_x[graph + 1] - ptr_x[graph])
@@ -152,7 +158,7 @@ def _search(x: Any, y: Any, ptr_x: Any, ptr_y: Any, limit: float, cap: int, is_s
     names, places, waiting = np.empty(longest, np.int64), np.empty(longest, np.int64), np.empty(ALL_PAIRS, np.int64)
     marks = np.zeros((longest >> 6) + (longest >> 12) + 3, np.uint64)
     starts, counts = np.zeros(len(y), np.int64), np.zeros(len(y), np.int64)
-    found, used, is_capped = np.empty(len(y) * min(cap, longest, 64), np.int64), 0, False
+    found, used, is_capped = np.empty(len(y) * min(cap, longest, 64), np.int32), 0, False
     for graph in range(len(ptr_x) - 1):
         sources, first, size = x[ptr_x[graph] : ptr_x[graph + 1]], ptr_y[graph], ptr_y[graph + 1] - ptr_y[graph]
         scratch, count = (near, squares, names, places, sources), len(sources)
@@ -160,26 +166,26 @@ def _search(x: Any, y: Any, ptr_x: Any, ptr_y: Any, limit: float, cap: int, is_s
             for at in range(count):
                 names[at] = at
             for start in range(0, size if count else 0, ALL_PAIRS):
-                left = min(size - start, ALL_PAIRS)
-                for at in range(left):
-                    waiting[at] = start + at
+                left = 0
+                for target in range(start, min(size, start + ALL_PAIRS)):
+                    waiting[left], left = target, left + wanted[first + target]
                 found = _with_room(found, used, left * min(cap, count))
-                rule, result = (limit, limit, cap, skip_self), (found, starts, counts, used)
+                rule, result = (limit, limit, sure, cap, skip_self), (found, starts, counts, used)
                 _, used, capped = _block(scratch, count, y, first, waiting, left, rule, result)
                 is_capped |= capped
             continue
         tree = build(sources)
         ids, spans, boxes = tree if is_same else build(y[first : first + size])
         for leaf in range(len(spans) // 2, len(spans)):
-            left = spans[leaf, 1] - spans[leaf, 0]
-            for at in range(left):
-                waiting[at] = ids[spans[leaf, 0] + at]
+            left = 0
+            for at in range(spans[leaf, 0], spans[leaf, 1]):
+                waiting[left], left = ids[at], left + wanted[first + ids[at]]
             reach = _first_reach(boxes[leaf], LEAF * len(sources) // size + 1, cap, limit)
             while left:
                 count, beyond = near_box(tree, sources, boxes[leaf], reach * (1 + 1e-12), marks, names)
                 reach = limit if beyond == np.inf else reach
                 found = _with_room(found, used, left * min(cap, count))
-                rule, result = (reach, limit, cap, skip_self), (found, starts, counts, used)
+                rule, result = (reach, limit, sure, cap, skip_self), (found, starts, counts, used)
                 left, used, capped = _block(scratch, count, y, first, waiting, left, rule, result)
                 is_capped, reach = is_capped | capped, min(max(2 * reach, beyond), limit)
     return found, starts, counts, used, is_capped
@@ -198,10 +204,12 @@ def _write(found: Any, starts: Any, counts: Any, ptr_x: Any, ptr_y: Any, sources
 
 def search(
     x: Tensor, y: Tensor, ptr_x: Tensor, ptr_y: Tensor, cutoff: float, cap: int, skip_self: bool
-) -> tuple[Tensor, bool]:
+) -> tuple[Tensor, bool] | None:
+    if len(x) > MAX_POINTS:
+        return None
     offsets = ptr_x.numpy(), ptr_y.numpy()
-    is_same = x is y and ptr_x is ptr_y
-    *runs, count, is_capped = _search(x.numpy(), y.numpy(), *offsets, cutoff * cutoff, cap, is_same, skip_self)
+    options = cutoff * cutoff, np.inf, cap, x is y and ptr_x is ptr_y, skip_self
+    *runs, count, is_capped = find(x.numpy(), y.numpy(), *offsets, np.ones(len(y), bool), options)
     index = empty((2, count), torch.int64)
     _write(*runs, *offsets, *index.numpy())
     return index, is_capped
