@@ -13,7 +13,7 @@ import numpy as np
 from tdgraph.kernels.cpu.simd import lowest_bit
 from tdgraph.kernels.cpu.tools import helper, inline
 
-LEAF = 32
+LEAF = 48
 ONE = np.uint64(1)
 
 
