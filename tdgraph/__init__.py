@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from tdgraph import neighbors, nn, ops, scatter, transforms
+from tdgraph import compat, neighbors, nn, ops, scatter, transforms
 from tdgraph.batch import DatasetWriter
 from tdgraph.loading import BudgetSampler, DataLoader
 from tdgraph.ops.segments import Segments
@@ -22,6 +22,7 @@ __all__ = [
     "GraphBatch",
     "Segments",
     "collate",
+    "compat",
     "neighbors",
     "nn",
     "ops",

@@ -10,6 +10,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch._dynamo.utils import counters
+from torch_geometric.data import InMemoryDataset
 
 from tests.loading.test_distributed import LOOPBACK, torchrun
 
@@ -103,8 +104,17 @@ def test_heterogeneous(run):
     assert 0 < figures(out, "graphs with no author")[0] < 400
 
 
-def test_forces(run):
-    out = run("forces", graphs=200, epochs=10)
+@pytest.mark.parametrize("from_file", [False, True])
+def test_schnet(run, tmp_path, from_file):
+    flags = {"graphs": 200}
+    if from_file:
+        molecule = runpy.run_path(str(EXAMPLES / "schnet.py"))["molecule"]
+        graphs = [molecule() for _ in range(200)]
+        for graph in graphs:
+            graph.energy = graph.energy.double() - 1e8 * graph.num_nodes  # float32 would lose all that varies
+        flags = {"data": tmp_path / "molecules.pt"}
+        InMemoryDataset.save(graphs, str(flags["data"]))
+    out = run("schnet", epochs=10, hidden=16, layers=1, lr=0.03, **flags)
     for name in ("energy", "force"):
         error, baseline = figures(out, f"held-out {name} MAE")
         assert error < 0.5 * baseline
