@@ -51,4 +51,5 @@ def install() -> None:
         extensions.enable_search_operators()
     if _is_missing("torch_sparse"):
         extensions.replace_triplets(_triplets)
+        extensions.repair_dimenet_basis()
     _is_installed = True

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import importlib
+import math
 from collections.abc import Callable
-from types import ModuleType
+from types import FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
+import numpy as np
 import torch_geometric.typing
 
 from tdgraph.internals.required import require
@@ -47,3 +49,12 @@ def give_torch_cluster(package: ModuleType) -> None:
 def replace_triplets(function: Callable[..., Any]) -> None:
     """Only the code is replaced, so that it also reaches whoever has imported PyG's function by name."""
     _module_with("nn.models.dimenet", "triplets").triplets.__code__ = function.__code__
+
+
+def repair_dimenet_basis() -> None:
+    """PyG 2.6 calls `np.math.factorial`, which NumPy 2 lacks. That one function gets an `np` that has it."""
+    module = importlib.import_module("torch_geometric.nn.models.dimenet_utils")
+    function = getattr(module, "sph_harm_prefactor", None)
+    if function and "math" in function.__code__.co_names and "math" not in vars(module) | vars(np):
+        names = vars(module) | {"np": SimpleNamespace(math=math, pi=math.pi)}
+        vars(module)["sph_harm_prefactor"] = FunctionType(function.__code__, names)
