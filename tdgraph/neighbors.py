@@ -23,18 +23,24 @@ __all__ = ["edge_vectors", "fps", "knn", "knn_graph", "periodic_graph", "radius"
 
 
 def _offsets(x: Tensor, batch: Tensor | None, name: str, size: int | None) -> Tensor:
-    """[B + 1], for at least `size` graphs."""
     if not isinstance(x, Tensor) or not x.dim() or x.is_complex() or not x.shape[1:].numel():
         raise TypeError("The points must be a real tensor of the shape [points, dimensions]")
     if batch is None:
         return torch.arange(2, device=x.device) * len(x)
-    batch = (batch.as_tensor() if hasattr(batch, "as_tensor") else batch).to(x.device).contiguous()
+    if not isinstance(batch, Tensor):
+        raise TypeError(f"{name!r} must be a tensor, not a {type(batch).__name__}")
     if batch.shape != (len(x),) or batch.dtype not in (torch.int64, torch.int32):
         raise ValueError(
             f"{name!r} must be {len(x)} integers, one for each point, not {batch.dtype} {list(batch.shape)}"
         )
+    return batch_offsets(batch.to(x.device), name, size)
+
+
+def batch_offsets(batch: Tensor, name: str, size: int | None) -> Tensor:
+    """[B + 1], for `size` graphs, or else up to the last that `batch` holds."""
+    batch = (batch.as_tensor() if hasattr(batch, "as_tensor") else batch).contiguous()
     if not len(batch):
-        return batch.new_zeros(1, dtype=torch.int64)
+        return batch.new_zeros((size or 0) + 1, dtype=torch.int64)
     if kernel := kernels.eager_kernel("index", batch):
         low, high, is_sorted = kernel.survey(batch.numpy())
     else:
@@ -44,7 +50,8 @@ def _offsets(x: Tensor, batch: Tensor | None, name: str, size: int | None) -> Te
         raise ValueError(f"{name!r} holds graph {int(batch[row])} at row {row}. It must be sorted, and not negative.")
     if size is not None and high >= size:
         raise ValueError(f"{name!r} holds graph {high}, but batch_size is {size}")
-    return torch.searchsorted(batch, torch.arange(high + 2, device=x.device, dtype=batch.dtype))
+    count = high + 1 if size is None else size
+    return torch.searchsorted(batch, torch.arange(count + 1, device=batch.device, dtype=batch.dtype))
 
 
 def _directions(points: Tensor, has_zeros: bool) -> Tensor:

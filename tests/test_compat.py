@@ -66,6 +66,15 @@ def by_distance(x, y, k, batch_x, batch_y, cosine=False):
 
 
 @check
+def a_strided_or_unsorted_batch():
+    pos, batch = clouds()
+    strided = torch.stack([batch, batch * 0], 1)[:, 0]
+    assert torch.equal(nn.radius_graph(pos, 9.0, strided), nn.radius_graph(pos, 9.0, batch))
+    with pytest.raises(ValueError, match="must be sorted"):
+        nn.radius_graph(pos, 9.0, batch.flip(0))
+
+
+@check
 def schnet():
     molecular(nn.SchNet(8, 8, 2, 8, cutoff=1.5))
 

@@ -38,7 +38,7 @@ def installs(clone, command, **env):
     [
         ("examples/train.py --epochs 2", [TORCH, ".[examples]"]),
         ("-u ./examples/replay_buffer.py", [TORCH, ".[rl]"]),
-        ("examples/forces.py", [TORCH, "."]),
+        ("examples/schnet.py", [TORCH, "."]),
         ("-m benchmarks gpu", [TORCH, ".[benchmarks]"]),
         ("-m pytest -m gpu", [TORCH, ".[test]"]),
         ("-mmypy", [TORCH, ". mypy"]),
@@ -55,7 +55,7 @@ def test_a_command_gets_what_it_needs_once_for_each_pyproject(clone, command, ex
 
 def test_sets_add_up(clone):
     installs(clone, "examples/train.py")
-    assert installs(clone, "examples/forces.py") == []
+    assert installs(clone, "examples/schnet.py") == []
     assert installs(clone, "-m pytest") == [".[test]"]
     assert installs(clone, "-m benchmarks") == []
 

@@ -48,7 +48,7 @@ def install() -> None:
             extensions.give_torch_cluster(sys.modules["torch_cluster"])
     if _is_missing("pyg_lib") and extensions.searches_with_pyg_lib():
         operators.register()
-        extensions.enable_search_operators()
+        extensions.enable_search_operators(operators.offsets)
     if _is_missing("torch_sparse"):
         extensions.replace_triplets(_triplets)
         extensions.repair_dimenet_basis()

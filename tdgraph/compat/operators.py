@@ -8,17 +8,23 @@ import torch
 from torch import Tensor
 
 from tdgraph.compat.search import checked_offsets, nearest_first, only_neighbor
-from tdgraph.neighbors import sample_segments, search_segments
+from tdgraph.neighbors import batch_offsets, sample_segments, search_segments
+
+
+@torch.compiler.disable
+def offsets(batch: Tensor | None, batch_size: int | None = None) -> Tensor | None:
+    """For PyG's own, which misreads a strided or unsorted `batch`."""
+    return None if batch is None else batch_offsets(batch, "batch", batch_size)
 
 
 def _search(
     x: Tensor, y: Tensor, ptr_x: Tensor | None, ptr_y: Tensor | None, r: float | None, cap: int, **options: bool
 ) -> Tensor:
     """[2, E]: rows of `y`, and the rows of `x` that they find."""
-    offsets = checked_offsets(ptr_x, x, "ptr_x"), checked_offsets(ptr_y, y, "ptr_y")
-    if (ptr_x is None) != (ptr_y is None) and max(map(len, offsets)) > 2:
+    ptrs = checked_offsets(ptr_x, x, "ptr_x"), checked_offsets(ptr_y, y, "ptr_y")
+    if (ptr_x is None) != (ptr_y is None) and max(map(len, ptrs)) > 2:
         raise ValueError("There are several graphs, so give both batch_x and batch_y")
-    return search_segments(x, y, *offsets, r, cap, name="x", **options).flip(0)
+    return search_segments(x, y, *ptrs, r, cap, name="x", **options).flip(0)
 
 
 def knn(x: Tensor, y: Tensor, ptr_x: Tensor | None, ptr_y: Tensor | None, k: int, cosine: bool, workers: int) -> Tensor:

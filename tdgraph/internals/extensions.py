@@ -31,10 +31,11 @@ def searches_with_pyg_lib() -> bool:
     return hasattr(torch_geometric.typing, "WITH_KNN")
 
 
-def enable_search_operators() -> None:
+def enable_search_operators(offsets: Callable[..., Any]) -> None:
     """PyG reads these at each call. `WITH_PYG_LIB` stays off, since it also chooses samplers and matrix products."""
     for name in ("WITH_FPS", "WITH_KNN", "WITH_NEAREST", "WITH_RADIUS"):
         _set("typing", name, True)
+    _set("nn.pool", "_batch_to_ptr", offsets)
 
 
 def give_torch_cluster(package: ModuleType) -> None:

@@ -67,6 +67,8 @@ def periodic_graph(
 
 
 def _checked(pos: Tensor, cutoff: float, cell: Any, pbc: Any, ptr: Any) -> tuple[float, Tensor, Tensor, Tensor]:
+    if not isinstance(pos, Tensor) or pbc is None:
+        raise TypeError("pos must be a tensor, and pbc must say which axes are periodic")
     if pos.dim() != 2 or pos.shape[1] != 3:
         raise ValueError(f"pos must have the shape [atoms, 3], not {list(pos.shape)}")
     if not 0 <= cutoff < math.inf:
@@ -77,7 +79,9 @@ def _checked(pos: Tensor, cutoff: float, cell: Any, pbc: Any, ptr: Any) -> tuple
     count = ptr.shape[0] - 1
     cell = torch.as_tensor(cell, dtype=None if isinstance(cell, Tensor) else torch.float64, device=pos.device)
     if cell.shape not in ((count, 3, 3), (3 * count, 3)):
-        raise ValueError(f"cell must have the shape [{count}, 3, 3], not {list(cell.shape)}")
+        raise ValueError(
+            f"cell must have the shape [{count}, 3, 3], not {list(cell.shape)}: ptr has {count + 1} offsets"
+        )
     pbc = torch.as_tensor(pbc, device=pos.device).bool()
     if pbc.shape not in ((), (3,), (1, 3), (count, 3), (3 * count,)):
         raise ValueError(f"pbc must have the shape [{count}, 3] or [3], not {list(pbc.shape)}")

@@ -13,14 +13,17 @@ from tdgraph.ops.errors import BadGraph
 
 PAIRS = 1 << 22  # the coordinates of candidates that the formula holds at once
 
+_FAR = 1e150  # from where a squared distance could overflow
+
 
 def as_points(x: Tensor, name: str, ptr: Tensor) -> Tensor:
     """[N, D] in float64, in which every back end compares distances. `ptr` is there to name a bad graph."""
     points = x.detach().reshape(len(x), x.shape[1:].numel()).to(torch.float64).contiguous()
-    if not points.sum().isfinite() and not (is_finite := points.isfinite().all(1)).all():
-        row = int((~is_finite).nonzero()[0])
+    if not points.view(-1).dot(points.view(-1)) < _FAR**2 and not (is_near := (points.abs() < _FAR).all(1)).all():
+        row = int((~is_near).nonzero()[0])
         graph = int(torch.searchsorted(ptr, row, right=True)) - 1
-        raise BadGraph(f"{name!r} of {{graph}} is not finite at node {row - int(ptr[graph])}", graph)
+        fault = f"is beyond {_FAR:g}" if points[row].isfinite().all() else "is not finite"
+        raise BadGraph(f"{name!r} of {{graph}} {fault} at node {row - int(ptr[graph])}", graph)
     return points
 
 

@@ -19,6 +19,7 @@ from tdgraph.packed.model import Packed
 from tdgraph.pyg.chains import PackedStep, steps_of, takes_batches
 from tdgraph.transforms.convert import is_single_data, on_each_graph, on_graphs, pack_one, unpack_one
 from tdgraph.transforms.errors import BadGraph, NoBatchedForm
+from tdgraph.transforms.fields import CELL, EDGE_SHIFT, has
 from tdgraph.transforms.rows import leave_label
 
 _PACKAGE = "tdgraph.transforms."
@@ -75,9 +76,11 @@ class Builtin(BatchTransform):
 
     Attributes:
         _moves_labels: as in PyG, one graph's `y` goes with its edges if it has as many rows.
+        _ignores_shifts: it would spoil periodic edges, by confusing an atom's images or by leaving the cell behind.
     """
 
     _moves_labels = False
+    _ignores_shifts = False
 
     def _apply(self, packed: Packed) -> Packed:
         raise NotImplementedError
@@ -95,6 +98,11 @@ class Builtin(BatchTransform):
         return self._transform(packed) if self._is_as_shipped() else super()._run(packed)
 
     def _transform(self, packed: Packed) -> Packed:
+        if self._ignores_shifts and has(packed, EDGE_SHIFT) and has(packed, CELL):
+            raise ValueError(
+                f"{type(self).__name__} ignores 'edge_shift' and 'cell', so it would spoil periodic edges. "
+                "PeriodicGraph gives each edge once in each direction, and RandomOrientation turns a periodic system."
+            )
         packed = packed if self._moves_labels else leave_label(packed)
         try:
             return self._apply(packed) if len(packed) else packed
@@ -154,7 +162,7 @@ class Replacement(Builtin):
         return unpack_one(self._transform(packed), data)
 
     def _by_pyg_is_right(self, data: Any) -> bool:
-        return self._pyg_is_right
+        return self._pyg_is_right and "edge_shift" not in data
 
     def _by_pyg(self, data: BaseData) -> Any:
         return super(BatchTransform, self).forward(copy.copy(data))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -71,6 +70,7 @@ class Center(Replacement, pyg.Center):
 class NormalizeScale(Replacement, pyg.NormalizeScale):
     """Centres each graph's `pos`, and scales it into (-1, 1)."""
 
+    _ignores_shifts = True
     _pyg_is_right = True
 
     def _apply(self, packed: Packed) -> Packed:
@@ -80,6 +80,8 @@ class NormalizeScale(Replacement, pyg.NormalizeScale):
 
 class NormalizeRotation(Replacement, pyg.NormalizeRotation):
     """Turns each graph's `pos`, and its `normal`, onto the principal axes."""
+
+    _ignores_shifts = True
 
     def _apply(self, packed: Packed) -> Packed:
         pos, nodes = floating(positions(packed)), packed.segments[NODE]
@@ -112,13 +114,10 @@ def _along_edges(packed: Packed, pos: Tensor) -> Tensor:
     return -edge_vectors(pos, index, shifts, per_graph(packed, CELL, (3, 3)), packed.segments[NODE].index)
 
 
-class _OfEdges(Replacement):
-    def _by_pyg_is_right(self, data: Any) -> bool:
-        return "edge_shift" not in data
-
-
-class Distance(_OfEdges, pyg.Distance):
+class Distance(Replacement, pyg.Distance):
     """Appends each edge's length to `edge_attr`, by default as a share of its graph's longest."""
+
+    _pyg_is_right = True
 
     def _apply(self, packed: Packed) -> Packed:
         values = torch.linalg.vector_norm(_along_edges(packed, positions(packed)), dim=1, keepdim=True)
@@ -128,8 +127,10 @@ class Distance(_OfEdges, pyg.Distance):
         return with_columns(packed, EDGE_ATTR, values, self.cat)
 
 
-class Cartesian(_OfEdges, pyg.Cartesian):
+class Cartesian(Replacement, pyg.Cartesian):
     """Appends each edge's source less its target to `edge_attr`, by default scaled into [0, 1] in each graph."""
+
+    _pyg_is_right = True
 
     def _apply(self, packed: Packed) -> Packed:
         pos, (low, high) = required(packed, POS, NODE), self.interval
@@ -162,6 +163,8 @@ class Polar(Replacement, pyg.Polar):
 class RandomRotate(Replacement, pyg.RandomRotate):
     """Turns each graph's `pos` about `axis`, by an angle of its own within `degrees`."""
 
+    _ignores_shifts = True
+
     def _apply(self, packed: Packed) -> Packed:
         pos = floating(positions(packed, widths=(2, 3)))
         angle = _uniform(packed, *self.degrees).to(torch.promote_types(pos.dtype, torch.float32)) * (math.pi / 180)
@@ -187,6 +190,8 @@ class RandomJitter(Replacement, pyg.RandomJitter):
 class RandomFlip(Replacement, pyg.RandomFlip):
     """Mirrors each graph's `pos` along `axis`, with the probability `p`."""
 
+    _ignores_shifts = True
+
     def _apply(self, packed: Packed) -> Packed:
         pos = positions(packed)
         signs = pos.new_ones(len(packed), pos.shape[1])
@@ -196,6 +201,8 @@ class RandomFlip(Replacement, pyg.RandomFlip):
 
 class RandomScale(Replacement, pyg.RandomScale):
     """Multiplies each graph's `pos` by a factor of its own within `scales`."""
+
+    _ignores_shifts = True
 
     def _apply(self, packed: Packed) -> Packed:
         pos = floating(positions(packed))

@@ -84,6 +84,8 @@ class AddSelfLoops(Replacement, pyg.AddSelfLoops):
 class AddRemainingSelfLoops(Replacement, pyg.AddRemainingSelfLoops):
     """As `AddSelfLoops`, but each node ends up with one loop, and an existing one keeps its values."""
 
+    _ignores_shifts = True
+
     def _apply(self, packed: Packed) -> Packed:
         for store in _stores_of_one_node_type(packed):
             packed = _add_loops(packed, store, self.attr, self.fill_value, replace=True)
@@ -92,6 +94,8 @@ class AddRemainingSelfLoops(Replacement, pyg.AddRemainingSelfLoops):
 
 class RemoveSelfLoops(Replacement, pyg.RemoveSelfLoops):
     """Removes loops, with their rows of every edge field."""
+
+    _ignores_shifts = True
 
     def _apply(self, packed: Packed) -> Packed:
         for store in _stores_of_one_node_type(packed):
@@ -104,6 +108,7 @@ class RemoveSelfLoops(Replacement, pyg.RemoveSelfLoops):
 class ToUndirected(Replacement, pyg.ToUndirected):
     """Adds the reverse of each edge, and merges equal edges. Between two node types, it adds an edge type."""
 
+    _ignores_shifts = True
     _moves_labels = True
 
     def _apply(self, packed: Packed) -> Packed:
@@ -145,6 +150,8 @@ def _with_reverse_type(packed: Packed, store: Store) -> Packed:
 class RemoveDuplicatedEdges(Replacement, pyg.RemoveDuplicatedEdges):
     """Sorts the edges, and merges equal ones. The fields `key` are reduced, and others keep their first value."""
 
+    _ignores_shifts = True
+
     def _apply(self, packed: Packed) -> Packed:
         for store in edge_stores(packed) if packed.schema.heterogeneous else [None]:
             packed = merge_edges(packed, store, self.keys, self.reduce)
@@ -168,6 +175,8 @@ class RemoveIsolatedNodes(Replacement, pyg.RemoveIsolatedNodes):
 
 class GCNNorm(Replacement, pyg.GCNNorm):
     """Puts the symmetric normalization of GCN into `edge_weight`."""
+
+    _ignores_shifts = True
 
     def _apply(self, packed: Packed) -> Packed:
         if not has(packed, EDGE_INDEX) and has(packed, (None, "adj_t")):
@@ -218,6 +227,8 @@ class VirtualNode(Replacement, pyg.VirtualNode):
 
 class TwoHop(Replacement, pyg.TwoHop):
     """Adds an edge between any two nodes that are two steps apart, with zeros in its fields."""
+
+    _ignores_shifts = True
 
     def _apply(self, packed: Packed) -> Packed:
         index, count = edges(packed), packed.segments[NODE].total

@@ -7,7 +7,9 @@ import pytest
 import torch
 import vesin
 from ase.neighborlist import primitive_neighbor_list
+from torch_geometric.data import Data
 
+from tdgraph import transforms as T
 from tdgraph.neighbors import edge_vectors, periodic_graph
 from tests.neighbors.test_search import device  # noqa: F401
 
@@ -166,3 +168,18 @@ def test_forces_and_stresses():
     for arguments in ((shifts,), (shifts, cell), (shifts, cell[0], batch), (shifts[1:], cell, batch)):
         with pytest.raises(ValueError, match="cell|shifts"):
             edge_vectors(pos, index, *arguments)
+
+
+@pytest.mark.parametrize(
+    "transform",
+    [
+        *(T.ToUndirected(), T.RemoveDuplicatedEdges(), T.RemoveSelfLoops(), T.AddRemainingSelfLoops(), T.GCNNorm()),
+        *(T.TwoHop(), T.NormalizeScale(), T.NormalizeRotation(), T.RandomRotate(9), T.RandomFlip(0)),
+        T.RandomScale((1, 2)),
+    ],
+    ids=repr,
+)
+def test_transforms_that_would_spoil_the_edges(transform):
+    crystal = T.PeriodicGraph(2.5)(Data(pos=torch.rand(4, 3), cell=2 * torch.eye(3)[None]))
+    with pytest.raises(ValueError, match=f"{type(transform).__name__} ignores 'edge_shift'"):
+        transform(crystal)

@@ -197,3 +197,10 @@ def test_triplets(device, is_periodic):
     got = neighbors.triplets(index.to(device), 6, shifts.to(device) if is_periodic else None)
     assert [got[0].tolist(), got[1].tolist()] == [col, row] and torch.stack(got[2:], 1).tolist() == expected
     assert [len(each) for each in neighbors.triplets(index[:, :0].to(device), 0)] == [0] * 7
+
+
+def test_coordinates_whose_distances_would_overflow():
+    points = torch.arange(4.0).double()[:, None]
+    assert neighbors.knn_graph(points * 1e149, 2).shape == (2, 8)
+    with pytest.raises(ValueError, match="beyond 1e\\+150 at node 1"):
+        neighbors.knn_graph(points * 1e200, 2)
