@@ -25,6 +25,7 @@ SECTIONS = (
     "operations",
     "pooling",
     "training",
+    "layers",
     "budgets",
     "disk",
     "startup",

@@ -1,4 +1,4 @@
-"""Train an ordinary PyG model through tdgraph's loader and pooling, on a GPU if there is one.
+"""Train an ordinary PyG model through tdgraph's loader, layers and pooling, on a GPU if there is one.
 
     python examples/train.py                                  # 1,017 molecules that come with rdkit
     python examples/train.py --dataset PROTEINS --root data   # any TUDataset or MoleculeNet set
@@ -16,11 +16,11 @@ import torch_geometric.loader
 from common import DEVICE, command_line, degree_features, hold_out
 from torch_geometric.data import InMemoryDataset
 from torch_geometric.datasets import MoleculeNet, TUDataset
-from torch_geometric.nn import GIN, MLP
+from torch_geometric.nn import GIN, MLP, aggr
 from torch_geometric.utils import from_smiles, one_hot
 
 from tdgraph import DataLoader, GraphBatch
-from tdgraph.nn import Pool
+from tdgraph.nn import Pool, fuse
 
 
 class Activities(InMemoryDataset):
@@ -38,14 +38,14 @@ class Activities(InMemoryDataset):
 
 
 class Model(torch.nn.Module):
-    def __init__(self, inputs, outputs, hidden=64):
+    def __init__(self, inputs, outputs, pool, hidden=64):
         super().__init__()
         self.gnn = GIN(inputs, hidden, num_layers=3, norm="batch_norm", jk="cat")
-        self.pool = Pool(("mean", "max"))
+        self.pool = pool
         self.head = MLP([2 * hidden, hidden, outputs], norm=None)
 
     def forward(self, batch):
-        return self.head(self.pool(self.gnn(batch.x, batch.edge_index), ptr=batch.ptr))
+        return self.head(self.pool(self.gnn(batch.x, batch.edge_index), batch.batch, batch.ptr, batch.num_graphs))
 
 
 class Regression:
@@ -101,15 +101,29 @@ def features(graphs):
     return torch.cat([one_hot(column.unique(return_inverse=True)[1]) for column in graphs.x.t()], dim=1)
 
 
-def loading_time(loader):
-    """Milliseconds for the fastest of three epochs, after one that fills PyG's cache and compiles our gather."""
+def epoch_time(loader, step=lambda batch: None):
+    """Milliseconds for the fastest of three epochs, after one that fills PyG's cache and compiles our kernels."""
     times = []
     for _ in range(4):
         start = time.perf_counter()
-        for _ in loader:
-            pass
+        for batch in loader:
+            step(batch)
+        if DEVICE.type == "cuda":
+            torch.cuda.synchronize()
         times.append(time.perf_counter() - start)
     return 1000 * min(times[1:])
+
+
+def trainer(model, task):
+    optimizer = torch.optim.Adam(model.train().parameters())
+
+    def step(batch):
+        batch = batch.to(DEVICE)
+        optimizer.zero_grad()
+        task.loss(model(batch), batch.y).backward()
+        optimizer.step()
+
+    return step
 
 
 def main():
@@ -131,7 +145,7 @@ def main():
 
     loader = DataLoader(train, args.batch_size, shuffle=True, device=DEVICE)
     print(f"{len(train)} graphs to train on and {len(test)} held out, on {DEVICE}\n{loader.explain()}")
-    model = Model(graphs.num_features, task.outputs).to(DEVICE)
+    model = fuse(Model(graphs.num_features, task.outputs, Pool(("mean", "max"))).to(DEVICE))
     optimizer = torch.optim.Adam(model.parameters())
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.003, total_steps=args.epochs * len(loader))
     for epoch in range(1, args.epochs + 1):
@@ -151,9 +165,14 @@ def main():
     error, baseline = (task.error(each, test.y.to(DEVICE)) for each in (task.predict(out), task.guess))
     print(f"held-out {task.metric}: {error:.3f} ({task.baseline}: {baseline:.3f})")
 
+    plain = Model(graphs.num_features, task.outputs, aggr.MultiAggregation(["mean", "max"])).to(DEVICE)
+    plain_loader = torch_geometric.loader.DataLoader(train.to_data_list(), args.batch_size, shuffle=True)
+    ours, theirs = epoch_time(loader, trainer(model, task)), epoch_time(plain_loader, trainer(plain, task))
+    print(f"training an epoch: {ours:.0f} ms (PyG: {theirs:.0f} ms, {theirs / ours:.1f} times as long)")
+
     # Both loaders are given the data set as PyG opened it.
-    ours = loading_time(DataLoader(dataset, args.batch_size, shuffle=True))
-    theirs = loading_time(torch_geometric.loader.DataLoader(dataset, args.batch_size, shuffle=True))
+    ours = epoch_time(DataLoader(dataset, args.batch_size, shuffle=True))
+    theirs = epoch_time(torch_geometric.loader.DataLoader(dataset, args.batch_size, shuffle=True))
     print(f"loading an epoch: {ours:.2f} ms (PyG: {theirs:.2f} ms, {theirs / ours:.1f} times as long)")
 
 

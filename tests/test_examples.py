@@ -67,7 +67,7 @@ def test_train(run):
     error, baseline = figures(out, "held-out RMSE")
     assert error < 0.9 * baseline
     assert "\ngather" in out and "epoch 15/15" in out
-    assert min(figures(out, "loading an epoch")[:2]) > 0
+    assert min(*figures(out, "loading an epoch")[:2], *figures(out, "training an epoch")[:2]) > 0
 
 
 @pytest.mark.parametrize("node_labels", [True, False])

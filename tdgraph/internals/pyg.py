@@ -115,3 +115,26 @@ def separate_value(name: str, value: Any, at: int, slices: Any, incs: Any, batch
 def stand_in_storage(key: Any) -> Any:
     """An empty storage for a type, to ask `__cat_dim__` with."""
     return EdgeStorage(_key=key) if isinstance(key, tuple) else NodeStorage(_key=key)
+
+
+def has_message_hooks(layer: Any) -> bool:
+    """Whether anything watches the steps of a `MessagePassing`, which a fused layer would skip."""
+    return bool(
+        layer._propagate_forward_pre_hooks
+        or layer._propagate_forward_hooks
+        or layer._message_forward_pre_hooks
+        or layer._message_forward_hooks
+        or layer._aggregate_forward_pre_hooks
+        or layer._aggregate_forward_hooks
+        or layer._message_and_aggregate_forward_pre_hooks
+        or layer._message_and_aggregate_forward_hooks
+        or layer._edge_update_forward_pre_hooks
+        or layer._edge_update_forward_hooks
+        or layer.aggr_module._forward_pre_hooks
+        or layer.aggr_module._forward_hooks
+    )
+
+
+def set_attention_weights(layer: Any, weights: Any) -> None:
+    """`TransformerConv.forward` reads them back after `propagate`."""
+    layer._alpha = weights

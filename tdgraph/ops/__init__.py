@@ -1,12 +1,13 @@
-"""Operations on segments: runs of rows, given by offsets.
+"""Operations on segments, which are runs of rows given by offsets, and on edges.
 
 Each operation has one file, with its checks, its formula in plain torch, and its autograd on a kernel. An eager call
 goes through an `autograd.Function`. A traced one goes through a custom operator, which `torch.compile` keeps whole.
 Both share one backward function, which differentiates the formula under `create_graph=True`.
 """
 
+from tdgraph.ops.aggregation import aggregate
 from tdgraph.ops.broadcast import segment_broadcast
 from tdgraph.ops.reduce import segment_reduce
 from tdgraph.ops.softmax import segment_softmax
 
-__all__ = ["segment_broadcast", "segment_reduce", "segment_softmax"]
+__all__ = ["aggregate", "segment_broadcast", "segment_reduce", "segment_softmax"]

@@ -9,13 +9,14 @@ writes, as an inference tensor cannot, or while a CUDA graph is captured, which 
 from __future__ import annotations
 
 import operator
+import weakref
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from tdgraph.internals.torch import ordinary_tensors, version
+from tdgraph.internals.torch import is_plain_eager, ordinary_tensors, version
 
 mark_written = torch.autograd.graph.increment_version
 
@@ -75,3 +76,24 @@ class Derived(dict[Hashable, _Entry]):
                 del self[name]
                 return name
         return None
+
+
+_of_tensors: dict[int, tuple[Derived, Tensor, Tensor | None]] = {}
+
+
+def derived_from(tensor: Tensor, name: Hashable, others: Sequence[Any], compute: Callable[[], Tensor]) -> Tensor:
+    """What `compute` makes of a user's `tensor` and of `others`. It is kept for as long as that tensor lives.
+
+    On the CPU the tensor is also compared with a copy, since torch does not count a write through NumPy.
+    """
+    if not is_plain_eager(tensor) or tensor.is_inference() or tensor.is_meta:
+        return compute()
+    if (key := id(tensor)) not in _of_tensors:
+        weakref.finalize(tensor, _of_tensors.pop, key)
+    else:
+        cache, alias, copy = _of_tensors[key]
+        if alias.is_set_to(tensor) and (copy is None or copy.equal(tensor)):
+            return cache.fetch(name, [alias, *others], compute)
+    # The alias counts the same writes, and does not keep `tensor` itself alive.
+    cache, alias, _ = _of_tensors[key] = Derived(), tensor.detach(), tensor.clone() if tensor.is_cpu else None
+    return cache.fetch(name, [alias, *others], compute)

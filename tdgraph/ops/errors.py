@@ -26,8 +26,8 @@ class LateErrors:
     a later call raises. What is left when the process ends is printed then.
     """
 
-    def __init__(self, messages: Sequence[str]) -> None:
-        self.messages = messages
+    def __init__(self, messages: Sequence[str], kind: type[Exception] = BadGraph) -> None:
+        self.messages, self.kind = messages, kind
         self._flags: dict[torch.device, tuple[Tensor, Tensor]] = {}  # on the device, and their copy on the host
 
     def flags(self, device: torch.device) -> Tensor:
@@ -54,4 +54,5 @@ class LateErrors:
             if number >= 0:
                 host.copy_(own.fill_(-1))  # this waits, so no earlier copy can bring the fault back
                 when = "" if own is host else ", in an earlier call on the GPU"
-                raise BadGraph(message.replace("{count}", str(number)) + when, number)
+                text = message.replace("{count}", str(number)) + when
+                raise BadGraph(text, number) if self.kind is BadGraph else self.kind(text)

@@ -18,7 +18,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime import JITFunction, driver
 
-from tdgraph.kernels import gather, load
+from tdgraph.kernels import edges, gather, load
 from tdgraph.kernels import statistics as stats
 
 
@@ -71,6 +71,19 @@ def compile_neighbour_search():
     fps.farthest_points(x, *[numbers] * 4)
 
 
+def compile_messages():
+    kernels, x, index = load("triton", "messages"), torch.zeros(9, 64), torch.zeros(2, 9, dtype=torch.int64)
+    positive, equal = edges.Gate(x, x, x, edges.POSITIVE, 0, 0.2), edges.Gate(x, x, x[:, :1], edges.EQUAL)
+    for values, weight, target, reduce, gate in [
+        (x.bfloat16(), None, 1, "sum", edges.Gate()),
+        (x, x[:, :4], 1, "sum", positive),
+        (x[:, :1], None, 0, "min", edges.Gate()),
+        (x, x[:, :1], edges.EDGE, "sum", equal),
+    ]:
+        kernels.scatter(values, weight, index, 0, target, 9, reduce, gate, index.unbind(), index[0])
+    kernels.dot(x, x, index, edges.EDGE, 1, 4, positive, index[0])
+
+
 if __name__ == "__main__":
     driver.set_active(AbsentGpu())
     JITFunction.__getitem__ = compile_instead
@@ -93,6 +106,9 @@ if __name__ == "__main__":
 
     case = {"job": "neighbours", "width": None}
     compile_neighbour_search()
+
+    case = {"job": "messages", "width": None}
+    compile_messages()
 
     case = {"job": "gather", "width": None}
     column = gather.Column([torch.zeros(2, 9, dtype=torch.int64)], 1, 0, (0,))

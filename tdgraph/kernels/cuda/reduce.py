@@ -37,7 +37,7 @@ BUILDS_ON = tl.constexpr(statistics.BUILDS_ON)
 
 
 @triton.jit
-def _larger(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+def larger(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     return tl.where((b > a) | (b != b), b, a)
 
 
@@ -66,7 +66,7 @@ def _hits(value: tl.tensor, extreme: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _put(
+def put(
     stat: tl.constexpr, WANT: tl.constexpr, value: tl.tensor, outs: tl.tuple, tails: tl.tensor, place: tl.tuple
 ) -> None:
     if WANT[stat]:
@@ -121,9 +121,9 @@ def reduce_kernel(
         if WANT[SUM] or WANT[MEAN]:
             sums += tl.where(inside, value, 0)
         if WANT[MAX]:
-            highs = _larger(highs, tl.where(inside, value, -INF))
+            highs = larger(highs, tl.where(inside, value, -INF))
         if WANT[MIN]:
-            lows = _larger(lows, tl.where(inside, -value, -INF))
+            lows = larger(lows, tl.where(inside, -value, -INF))
         if WANT[VAR]:
             shifted += tl.where(inside, value - pivot, 0)
         if WANT[PROD]:
@@ -136,15 +136,15 @@ def reduce_kernel(
     top = tl.where(filled[:, None], column_maxima(highs, lane, F, PACK), 0)
     bottom = tl.where(filled[:, None], -column_maxima(lows, lane, F, PACK), 0)
     centre = column_sums(shifted, lane, F, PACK) / count
-    _put(SUM, WANT, total, outs, tails, place)
-    _put(MEAN, WANT, total / count, outs, tails, place)
-    _put(MAX, WANT, top, outs, tails, place)
-    _put(MIN, WANT, bottom, outs, tails, place)
-    _put(CENTRE, WANT, centre, outs, tails, place)
-    _put(DOT, WANT, column_sums(dots, lane, F, PACK), outs, tails, place)
+    put(SUM, WANT, total, outs, tails, place)
+    put(MEAN, WANT, total / count, outs, tails, place)
+    put(MAX, WANT, top, outs, tails, place)
+    put(MIN, WANT, bottom, outs, tails, place)
+    put(CENTRE, WANT, centre, outs, tails, place)
+    put(DOT, WANT, column_sums(dots, lane, F, PACK), outs, tails, place)
     if WANT[PROD]:
-        _put(PROD, WANT, _column_products(factors, lane, F, PACK), outs, tails, place)
-        _put(ZEROS, WANT, column_sums(zero_counts, lane, F, PACK), outs, tails, place)
+        put(PROD, WANT, _column_products(factors, lane, F, PACK), outs, tails, place)
+        put(ZEROS, WANT, column_sums(zero_counts, lane, F, PACK), outs, tails, place)
 
     # The statistics that build on those above read the pieces again, from the cache.
     if WANT[MAX_TIES] or WANT[MIN_TIES] or WANT[VAR] or WANT[SUMEXP]:
@@ -163,10 +163,10 @@ def reduce_kernel(
             if WANT[SUMEXP]:
                 exps += tl.exp(tl.where(inside, value - _finite(top)[:, None, :], -INF))
             done += R
-        _put(MAX_TIES, WANT, column_sums(top_ties, lane, F, PACK), outs, tails, place)
-        _put(MIN_TIES, WANT, column_sums(bottom_ties, lane, F, PACK), outs, tails, place)
-        _put(VAR, WANT, column_sums(squares, lane, F, PACK) / count, outs, tails, place)
-        _put(SUMEXP, WANT, tl.where(filled[:, None], column_sums(exps, lane, F, PACK), 1), outs, tails, place)
+        put(MAX_TIES, WANT, column_sums(top_ties, lane, F, PACK), outs, tails, place)
+        put(MIN_TIES, WANT, column_sums(bottom_ties, lane, F, PACK), outs, tails, place)
+        put(VAR, WANT, column_sums(squares, lane, F, PACK) / count, outs, tails, place)
+        put(SUMEXP, WANT, tl.where(filled[:, None], column_sums(exps, lane, F, PACK), 1), outs, tails, place)
 
 
 @triton.jit
@@ -206,9 +206,9 @@ def _merged(
         mask = (piece < pieces) & (lane < F)
         value = _partials(stat, outs, tails, place, piece, mask, F)
         if stat == MAX:
-            totals = _larger(totals, tl.where(mask, value, -INF))
+            totals = larger(totals, tl.where(mask, value, -INF))
         elif stat == MIN:
-            totals = _larger(totals, tl.where(mask, -value, -INF))
+            totals = larger(totals, tl.where(mask, -value, -INF))
         elif stat == PROD:
             totals *= tl.where(mask, value, 1)
         else:
@@ -343,11 +343,11 @@ def spread_kernel(
         done += R
 
 
-def _slots(tensors: Stats, filler: Tensor) -> tuple[Tensor, ...]:
+def slots_of(tensors: Stats, filler: Tensor) -> tuple[Tensor, ...]:
     return tuple(tensors.get(stat, filler) for stat in range(statistics.COUNT))
 
 
-def _flags(stats: Container[int]) -> tuple[bool, ...]:
+def flags_of(stats: Container[int]) -> tuple[bool, ...]:
     return tuple(stat in stats for stat in range(statistics.COUNT))
 
 
@@ -358,10 +358,10 @@ def measure(x: Tensor, ptr: Tensor, want: Sequence[int], weight: Tensor | None =
     outs = {stat: x.new_empty((segments, width), dtype=dtype) for stat in want}
     if not (segments and width):
         return outs
-    tiles, shape, flags = -(-rows // TILE.value), block_shape(width, x.element_size()), _flags(want)
+    tiles, shape, flags = -(-rows // TILE.value), block_shape(width, x.element_size()), flags_of(want)
     tails = x.new_empty((max(want) + 1, max(tiles, 1), width), dtype=dtype)
     owners = x.new_empty(max(tiles, 1), dtype=torch.int64)
-    shared = ptr, _slots(outs, tails), tails, owners, segments, rows, tiles, flags
+    shared = ptr, slots_of(outs, tails), tails, owners, segments, rows, tiles, flags
     with torch.cuda.device_of(x):
         reduce_kernel[grid_of(segments, tiles, width, shape)](x, x if weight is None else weight, *shared, **shape)
         if tiles > 1:
@@ -392,12 +392,12 @@ def spread(
             out,
             *inputs,
             ptr,
-            _slots(stats, filler),
-            _slots(grads, filler),
+            slots_of(stats, filler),
+            slots_of(grads, filler),
             segments,
             rows,
             tiles,
-            _flags(grads),
+            flags_of(grads),
             **block,
         )
     return out

@@ -23,8 +23,6 @@ from tdgraph.ops.rows import OffsetRows, Rows
 from tdgraph.ops.softmax import segment_softmax, softmax_rows
 from tdgraph.ops.tracing import fx_leaf
 
-__all__ = ["Pool", "global_add_pool", "global_max_pool", "global_mean_pool", "softmax", "to_dense_batch"]
-
 
 def _rows(x: Tensor, dim: int, index: Tensor | None) -> Tensor:
     rows = x.movedim(dim + x.dim() if -x.dim() < dim < 0 else dim, 0) if dim % x.dim() else x  # ONNX needs dim >= 0

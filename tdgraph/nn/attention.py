@@ -1,0 +1,157 @@
+"""PyG's attention layers, fused. Of each edge they keep only its weights, one for each head."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch_geometric import nn as pyg
+
+from tdgraph.internals.pyg import set_attention_weights
+from tdgraph.kernels.edges import EDGE, POSITIVE, Gate
+from tdgraph.nn.fused import Fused, Route, is_dense, with_loops
+from tdgraph.ops.aggregation import edge_softmax, promoted
+from tdgraph.ops.messages import dot, gather, scatter
+
+
+def _weighted_sum(values: Tensor, weights: Tensor, route: Route, source: int) -> Tensor:
+    values, weights = promoted(values, weights)
+    return scatter(values, weights, route.index, source, route.target, route.size)
+
+
+def _attention_route(layer: Any, x: Any, edge_index: Any, edge: Any) -> tuple[Route, list[Tensor]] | None:
+    """For GAT and GATv2: the route, and the features at both its ends."""
+    pair = list(x) if isinstance(x, (tuple, list)) else [x, x]
+    route = layer._route(edge_index, x) if all(isinstance(each, Tensor) for each in pair) else None
+    if route is None or not all(is_dense(each, route.index, -1, -1) for each in pair):
+        return None
+    if edge is None:
+        return route, pair
+    count, fill = route.index.shape[1], layer.fill_value
+    is_known = not (layer.add_self_loops and isinstance(fill, str)) or fill in ("mean", "add", "sum")
+    fits = is_dense(edge, pair[0], count) or is_dense(edge, pair[0], count, -1)
+    return (route, pair) if is_known and fits and layer.lin_edge is not None else None
+
+
+def _looped(layer: Any, route: Route, pair: list[Tensor], edge: Tensor | None) -> tuple[Route, Any, Tensor | None]:
+    """The route with the layer's loops, the mask of the edges that those replace, and the edges' projected features."""
+    edge = edge[:, None] if edge is not None and edge.dim() == 1 else edge
+    if not layer.add_self_loops:
+        return route, None, edge if edge is None else layer.lin_edge(edge)
+    count, fill = min(pair[0].shape[0], pair[1].shape[0]), 1.0 if layer.fill_value is None else layer.fill_value
+    index, is_old = with_loops(route.index, count)
+    if edge is not None:
+        if isinstance(fill, str):
+            counted, size = (~is_old[: edge.shape[0]]).to(edge.dtype), pair[1].shape[0]
+            loops = scatter(edge, counted, route.index, EDGE, 1, size)[:count]
+            if fill == "mean":
+                loops = loops / scatter(counted, None, route.index, EDGE, 1, size)[:count].clamp(min=1)
+        elif isinstance(fill, Tensor):
+            loops = fill.to(edge).expand(count, edge.shape[1])
+        else:
+            loops = edge.new_full((count, edge.shape[1]), fill)
+        edge = layer.lin_edge(torch.cat([edge, loops]))
+    return Route(index, route.source, route.size), is_old, edge
+
+
+def _attend(layer: Any, scores: Tensor, is_old: Tensor | None, values: Tensor, route: Route, x: Tensor) -> Tensor:
+    """From the edges' scores to the layer's result. `x` is the input that a residual takes."""
+    scores = scores if is_old is None else scores.masked_fill(is_old, -math.inf)
+    weights = F.dropout(edge_softmax(scores, route.index, route.target, route.size), layer.dropout, layer.training)
+    out = _weighted_sum(values, weights, route, route.source)
+    out = out if layer.concat else out.unflatten(1, (layer.heads, layer.out_channels)).mean(1)
+    out = out if layer.res is None else out + layer.res(x)
+    return out if layer.bias is None else out + layer.bias
+
+
+def _by_head(values: Tensor, *vectors: Tensor) -> Tensor:
+    """[rows, H * C] and n vectors [1, H, C] -> [rows, n * H]: their products within each head, as one matmul."""
+    heads = vectors[0].shape[1]
+    own = torch.eye(heads, dtype=vectors[0].dtype, device=values.device)[:, None]
+    values, matrix = promoted(values, torch.cat([(each[0, :, :, None] * own).flatten(0, 1) for each in vectors], 1))
+    return values @ matrix
+
+
+class GATConv(Fused, pyg.GATConv):
+    """PyG's `GATConv`, fused."""
+
+    def forward(
+        self, x: Any, edge_index: Any, edge_attr: Any = None, size: Any = None, return_attention_weights: Any = None
+    ) -> Any:
+        found = _attention_route(self, x, edge_index, edge_attr) if return_attention_weights is None else None
+        if found is None or (size is not None and tuple(size) != tuple(each.shape[0] for each in found[1])):
+            return super().forward(x, edge_index, edge_attr, size, return_attention_weights)
+        route, pair = found
+        if self.lin is not None and pair[0] is pair[1]:
+            hidden = [self.lin(pair[0])] * 2
+            halves = _by_head(hidden[0], self.att_src, self.att_dst).chunk(2, 1)
+        else:
+            layers = (self.lin_src, self.lin_dst) if self.lin is None else (self.lin, self.lin)
+            hidden = [layer(each) for layer, each in zip(layers, pair)]
+            halves = _by_head(hidden[0], self.att_src), _by_head(hidden[1], self.att_dst)
+        route, is_old, edge = _looped(self, route, pair, edge_attr)
+        scores = gather(halves[0], route.index, route.source) + gather(halves[1], route.index, route.target)
+        scores = scores if edge is None else scores + _by_head(edge, self.att_edge)
+        return _attend(self, F.leaky_relu(scores, self.negative_slope), is_old, hidden[0], route, pair[1])
+
+
+class GATv2Conv(Fused, pyg.GATv2Conv):
+    """PyG's `GATv2Conv`, fused."""
+
+    def forward(self, x: Any, edge_index: Any, edge_attr: Any = None, return_attention_weights: Any = None) -> Any:
+        found = _attention_route(self, x, edge_index, edge_attr) if return_attention_weights is None else None
+        if found is None:
+            return super().forward(x, edge_index, edge_attr, return_attention_weights)
+        route, pair = found
+        left = self.lin_l(pair[0])
+        right = left if self.share_weights and pair[0] is pair[1] else self.lin_r(pair[1])
+        route, is_old, edge = _looped(self, route, pair, edge_attr)
+        ends = (right, left) if route.source else (left, right)
+        att, *terms = promoted(self.att.view(1, -1), *ends, *([] if edge is None else [edge]))
+        # The leaky ReLU of a sum is each of its terms times one gate.
+        gate = Gate(
+            terms[0].detach(),
+            terms[1].detach(),
+            None if edge is None else terms[2].detach(),
+            POSITIVE,
+            0,
+            float(self.negative_slope),
+        )
+        att = att.expand(route.size, -1).contiguous()
+        first, *rest = (
+            dot(term, att, route.index, end, route.target, self.heads, gate) for end, term in enumerate(terms)
+        )
+        return _attend(self, sum(rest, first), is_old, left, route, pair[1])
+
+
+class TransformerConv(Fused, pyg.TransformerConv):
+    """PyG's `TransformerConv`, fused."""
+
+    def _propagate(self, edge_index: Any, size: Any, **kwargs: Any) -> Tensor | None:
+        given, edge, width = (
+            [kwargs.get(name) for name in ("query", "key", "value")],
+            kwargs.get("edge_attr"),
+            self.out_channels,
+        )
+        if not all(isinstance(each, Tensor) and is_dense(each, each, -1, self.heads, width) for each in given):
+            return None
+        query, key, value = (each.flatten(1) for each in given)  # type: ignore[union-attr]
+        route = self._route(edge_index, (key, query), size)
+        if route is None or (edge is None) != (self.lin_edge is None) or key.shape != value.shape:
+            return None
+        if edge is not None and not is_dense(edge, key, route.index.shape[1], -1):
+            return None
+        query, key, value, *edges = promoted(query, key, value, *([] if edge is None else [self.lin_edge(edge)]))
+        scores = dot(key, query, route.index, route.source, route.target, self.heads)
+        for each in edges:
+            scores = scores + dot(each, query, route.index, EDGE, route.target, self.heads)
+        weights = edge_softmax(scores / math.sqrt(width), route.index, route.target, route.size)
+        set_attention_weights(self, weights)
+        weights = F.dropout(weights, self.dropout, self.training)
+        out = _weighted_sum(value, weights, route, route.source)
+        for each in edges:
+            out = out + _weighted_sum(each, weights, route, EDGE)
+        return out.view(route.size, self.heads, width)

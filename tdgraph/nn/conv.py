@@ -1,0 +1,122 @@
+"""PyG's convolutions, with the same arguments, `state_dict` and results, and with no tensor of messages."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch_geometric import nn as pyg
+
+from tdgraph.internals.torch import is_transformed
+from tdgraph.kernels.edges import EDGE
+from tdgraph.kernels.statistics import accumulator
+from tdgraph.nn.fused import Fused, Route, is_dense, with_loops
+from tdgraph.ops.aggregation import REDUCTIONS, degrees, reduce_messages, sum_rectified
+from tdgraph.ops.derived import derived_from
+from tdgraph.ops.messages import gather, scatter
+
+
+def _sent(x: Any) -> Tensor:
+    return x[0] if isinstance(x, (tuple, list)) else x
+
+
+def _aggregate(
+    layer: Any, edge_index: Any, size: Any, x: Any = None, edge_weight: Any = None, **_: Any
+) -> Tensor | None:
+    """`propagate` for a message that is the source's row, perhaps times the edge's weight."""
+    if (route := layer._route(edge_index, x, size)) is None or not is_dense(x := _sent(x), x, -1, -1):
+        return None
+    count = route.index.shape[1]
+    if edge_weight is not None and not (is_dense(edge_weight, x, count) or is_dense(edge_weight, x, count, 1)):
+        return None
+    return reduce_messages(x, edge_weight, route.index, route.source, route.size, layer._reduction())
+
+
+class GINConv(Fused, pyg.GINConv):
+    """PyG's `GINConv`, fused."""
+
+    _reductions = REDUCTIONS
+
+    def _propagate(self, edge_index: Any, size: Any, **kwargs: Any) -> Tensor | None:
+        return _aggregate(self, edge_index, size, kwargs.get("x"))
+
+
+class SAGEConv(Fused, pyg.SAGEConv):
+    """PyG's `SAGEConv`, fused."""
+
+    _reductions = REDUCTIONS
+
+    def _propagate(self, edge_index: Any, size: Any, **kwargs: Any) -> Tensor | None:
+        return _aggregate(self, edge_index, size, kwargs.get("x"))
+
+
+class GraphConv(Fused, pyg.GraphConv):
+    """PyG's `GraphConv`, fused."""
+
+    _reductions, _propagate = REDUCTIONS, _aggregate
+
+
+class GINEConv(Fused, pyg.GINEConv):
+    """PyG's `GINEConv`, fused."""
+
+    _reductions = ("sum", "mean")
+
+    def _propagate(self, edge_index: Any, size: Any, **kwargs: Any) -> Tensor | None:
+        x: Any = kwargs.get("x")
+        edge: Any = kwargs.get("edge_attr")
+        if (route := self._route(edge_index, x, size)) is None or not is_dense(x := _sent(x), x, -1, -1):
+            return None
+        if not is_dense(edge, x, route.index.shape[1], x.shape[1] if self.lin is None else -1):
+            return None
+        edge = edge if self.lin is None else self.lin(edge)
+        if not is_dense(edge, x, -1, x.shape[1]):
+            return None
+        out = sum_rectified(x, edge, route.index, route.source, route.size)
+        if self._reduction() == "sum":
+            return out
+        return (out / degrees(route.index, route.target, route.size, out.dtype)).to(out.dtype)
+
+
+class GCNConv(Fused, pyg.GCNConv):
+    """PyG's `GCNConv`, fused. The layers of a model share the normalization of one `edge_index`."""
+
+    _reductions, _propagate = REDUCTIONS, _aggregate
+
+    def forward(self, x: Tensor, edge_index: Any, edge_weight: Tensor | None = None) -> Tensor:
+        normalizes = self.normalize and not self.cached and self._reduction() == "sum"
+        route = self._route(edge_index, x) if normalizes and isinstance(x, Tensor) and x.dim() == 2 else None
+        if route is None or not (edge_weight is None or is_dense(edge_weight, x, route.index.shape[1])):
+            return super().forward(x, edge_index, edge_weight)
+        index = with_loops(route.index, route.size)[0] if self.add_self_loops else route.index
+
+        def compute() -> Tensor:
+            return self._norm(route, index, edge_weight, x.dtype)
+
+        if edge_weight is not None and (edge_weight.requires_grad or is_transformed()):
+            norm = compute()
+        else:
+            name = "gcn", route.source, route.size, self.add_self_loops, self.improved, x.dtype, edge_weight is None
+            norm = derived_from(route.index, name, [edge_weight], compute)
+        out = self.propagate(index, x=self.lin(x), edge_weight=norm)
+        return out if self.bias is None else out + self.bias
+
+    def _norm(self, route: Route, index: Tensor, given: Tensor | None, dtype: torch.dtype) -> Tensor:
+        """[edges of `index`, 1]. As in PyG, an existing loop keeps its weight, and `improved` needs given weights."""
+        dtype, count = dtype if given is None else given.dtype, route.index.shape[1]
+        weight = (
+            index.new_ones(index.shape[1], dtype=accumulator(dtype)) if given is None else given.to(accumulator(dtype))
+        )
+        if self.add_self_loops:
+            is_old = with_loops(route.index, route.size)[1][:, 0]
+            if given is not None:
+                numbers = torch.where(is_old[:count], torch.arange(count, device=index.device), -1)
+                nodes = route.index[0].clamp(0, max(route.size - 1, 0))  # the kernels report one that is outside
+                last = numbers.new_full((route.size,), -1).scatter_reduce(0, nodes, numbers, "amax")
+                weight = torch.cat(
+                    [weight, torch.nn.functional.pad(weight, (1, 0), value=1 + bool(self.improved))[last + 1]]
+                )
+            weight = weight.masked_fill(is_old, 0)
+        scale = scatter(weight[:, None], None, index, EDGE, route.target, route.size).pow(-0.5)
+        scale = scale.masked_fill(scale == torch.inf, 0)
+        return (gather(scale, index, 0) * weight[:, None] * gather(scale, index, 1)).to(dtype)

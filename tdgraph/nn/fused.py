@@ -1,0 +1,133 @@
+"""What the fused layers share: when they may skip PyG's messages, and their implicit self-loops."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch_geometric.nn import MessagePassing, aggr
+
+from tdgraph.internals.pyg import has_message_hooks
+from tdgraph.nn.pool import Pool
+from tdgraph.ops.aggregation import REDUCTIONS
+from tdgraph.ops.checks import FLOATS
+from tdgraph.ops.derived import derived_from
+from tdgraph.ops.messages import checked_index
+
+_REDUCTIONS = {
+    aggr.SumAggregation: "sum",
+    aggr.MeanAggregation: "mean",
+    aggr.MaxAggregation: "max",
+    aggr.MinAggregation: "min",
+}
+_PAIRS = ("x", "alpha")
+_STEPS = ("message", "aggregate", "update", "edge_update", "message_and_aggregate")
+
+
+class Route(NamedTuple):
+    """Messages go from the end `source` of `index` to `size` nodes at its other end."""
+
+    index: Tensor  # type: ignore[assignment]
+    source: int
+    size: int
+
+    @property
+    def target(self) -> int:
+        return 1 - self.source
+
+
+def is_dense(values: Any, like: Tensor, *shape: int) -> bool:
+    """Whether a kernel can read it beside `like`. A size of -1 fits any."""
+    if not isinstance(values, Tensor) or values.layout != torch.strided or values.dtype not in FLOATS:
+        return False
+    fits = values.dim() == len(shape) and all(want == -1 or want == has for want, has in zip(shape, values.shape))
+    return fits and not values.is_nested and values.device == like.device
+
+
+class Fused:
+    """The first base of a layer whose second is PyG's. Whatever its fused path does not cover takes PyG's own.
+
+    Attributes:
+        _plain: that class of PyG's.
+        _reductions: the aggregations that the fused path has.
+    """
+
+    _plain: type
+    _reductions: tuple[str, ...] = ("sum",)
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if Fused in cls.__bases__:
+            cls._plain = cls.__bases__[-1]
+        # PyG writes these two onto each class that does not itself define them.
+        cls.propagate, cls.edge_updater = cls.propagate, cls.edge_updater  # type: ignore[method-assign]
+
+    def _reduction(self: Any) -> str:
+        if type(self.aggr_module) is Pool and len(self.aggr_module.reductions) == 1:
+            return self.aggr_module.reductions[0] if self.aggr_module.reductions[0] in REDUCTIONS else ""
+        return _REDUCTIONS.get(type(self.aggr_module), "")
+
+    def _why_not(self: Any) -> str:
+        """Why this layer takes PyG's path whatever its input, or ""."""
+        for name in _STEPS:
+            if getattr(type(self), name) is not getattr(self._plain, name) or name in self.__dict__:
+                return f"it has its own {name}()"
+        if self._reduction() not in self._reductions:
+            return f"its aggregation is {self.aggr_module}"
+        if self.explain or has_message_hooks(self):
+            return "it is being explained, or has hooks on its messages"
+        return (
+            "" if self.decomposed_layers == 1 and self.node_dim in (0, -2) else "it has decomposed_layers or a node_dim"
+        )
+
+    def _route(self: Any, edge_index: Any, x: Any, size: Any = None) -> Route | None:
+        """None if PyG must do it. `x` is a tensor or the pair (senders, receivers), whatever the flow."""
+        if not isinstance(edge_index, Tensor) or edge_index.layout != torch.strided or self._why_not():
+            return None
+        if edge_index.dim() != 2 or edge_index.shape[0] != 2 or edge_index.dtype not in (torch.int64, torch.int32):
+            return None
+        pair, given = x if isinstance(x, (tuple, list)) else (x, x), size or (None, None)
+        if len(pair) != 2 or not isinstance(pair[0], Tensor) or pair[0].device != edge_index.device:
+            return None
+        sizes = [rows if each is None else each.shape[0] for each, rows in zip(pair, given)]
+        if any(rows is not None and rows != has for rows, has in zip(given, sizes)):
+            return None
+        if sizes[1] is None and hasattr(edge_index, "as_tensor"):  # an `EdgeIndex` knows its own
+            return None
+        count: int = pair[0].shape[0] if sizes[1] is None else sizes[1]
+        return Route(checked_index(edge_index), int(self.flow != "source_to_target"), count)
+
+    def _plainly(self: Any, step: Any, edge_index: Any, size: Any, given: dict[str, Any]) -> Any:
+        """`MessagePassing` reads a pair by the rows of `edge_index`, and PyG's layers as (senders, receivers)."""
+        pairs = {name: each[::-1] for name, each in given.items() if name in _PAIRS and isinstance(each, (tuple, list))}
+        if pairs and self.flow != "source_to_target":
+            given, size = given | pairs, size and size[::-1]
+        return step(self, edge_index, size, **given)
+
+    def propagate(self: Any, edge_index: Any, size: Any = None, **kwargs: Any) -> Any:
+        out = self._propagate(edge_index, size, **kwargs)
+        return self._plainly(MessagePassing.propagate, edge_index, size, kwargs) if out is None else out
+
+    def edge_updater(self: Any, edge_index: Any, size: Any = None, **kwargs: Any) -> Any:
+        return self._plainly(MessagePassing.edge_updater, edge_index, size, kwargs)
+
+    def _propagate(self, edge_index: Any, size: Any, **kwargs: Any) -> Tensor | None:
+        return None
+
+
+def with_loops(index: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """`index` followed by a loop on each of `count` nodes, and the mask [E + count, 1] of the loops that it had.
+
+    PyG removes those, which gives a shape that depends on the data. Here the caller gives them no weight.
+    """
+
+    def extend() -> Tensor:
+        return torch.cat([index, torch.arange(count, device=index.device).expand(2, -1)], 1)
+
+    def find_old() -> Tensor:
+        return torch.nn.functional.pad(index[0] == index[1], (0, count))[:, None]
+
+    return derived_from(index, ("with loops", count), (), extend), derived_from(
+        index, ("old loops", count), (), find_old
+    )

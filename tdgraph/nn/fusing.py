@@ -1,0 +1,51 @@
+"""`fuse` and `explain`, for a model that exists."""
+
+from __future__ import annotations
+
+from typing import TypeVar
+
+import torch
+from torch_geometric.nn import MessagePassing
+
+from tdgraph.nn.attention import GATConv, GATv2Conv, TransformerConv
+from tdgraph.nn.conv import GCNConv, GINConv, GINEConv, GraphConv, SAGEConv
+from tdgraph.nn.fused import Fused
+
+Model = TypeVar("Model", bound=torch.nn.Module)
+_LAYERS = (GATConv, GATv2Conv, GCNConv, GINConv, GINEConv, GraphConv, SAGEConv, TransformerConv)
+_FUSED = {layer._plain: layer for layer in _LAYERS}
+
+
+def fuse(model: Model) -> Model:
+    """Turn PyG's layers within `model` into tdgraph's, in place. Parameters and `state_dict` stay as they are.
+
+    >>> from torch_geometric.nn import GIN
+    >>> from tdgraph.nn import explain, fuse
+    >>> print(explain(fuse(GIN(4, 8, num_layers=1))))
+    convs.0 (GINConv): fused
+    """
+    for layer in model.modules():
+        if type(layer) in _FUSED:
+            layer.__class__ = _FUSED[type(layer)]
+            if getattr(vars(layer).get("propagate"), "__module__", "").startswith("torch_geometric"):
+                del layer.propagate  # PyG leaves its own there after explaining
+    return model
+
+
+def explain(model: torch.nn.Module) -> str:
+    """A line for each message passing layer of `model`: whether it is fused, and if not, why."""
+    lines = []
+    for name, layer in model.named_modules():
+        if not isinstance(layer, MessagePassing):
+            continue
+        if isinstance(layer, Fused):
+            reason = layer._why_not()
+        elif type(layer) in _FUSED:
+            reason = "fuse() has not been called"
+        else:
+            base = next((each.__name__ for each in _FUSED if isinstance(layer, each)), None)
+            reason = f"it subclasses PyG's {base}, and not tdgraph's" if base else "tdgraph has no such layer"
+        lines.append(
+            f"{name or 'the model'} ({type(layer).__name__}): {f'not fused, since {reason}' if reason else 'fused'}"
+        )
+    return "\n".join(lines) or "The model has no message passing layers."

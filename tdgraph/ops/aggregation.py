@@ -1,0 +1,105 @@
+"""`aggregate`, and the other ways in which a layer reduces its messages."""
+
+from __future__ import annotations
+
+import functools
+import math
+
+import torch
+from torch import Tensor
+
+from tdgraph.internals.torch import is_transformed
+from tdgraph.kernels.edges import EDGE, EQUAL, POSITIVE, Gate
+from tdgraph.kernels.statistics import accumulator
+from tdgraph.ops.checks import FLOATS, needs_grad
+from tdgraph.ops.derived import derived_from
+from tdgraph.ops.messages import checked_index, extreme, gather, scatter
+from tdgraph.ops.tracing import fx_leaf
+
+REDUCTIONS = ("sum", "mean", "max", "min")
+
+
+@fx_leaf
+def aggregate(
+    x: Tensor, edge_index: Tensor, reduce: str = "sum", weight: Tensor | None = None, size: int | None = None
+) -> Tensor:
+    """For each node, reduce the rows `x[source]` of its incoming edges, without a tensor of those messages.
+
+    Args:
+        x: [N, ...].
+        edge_index: [2, E], sources and then targets, in any order.
+        reduce: "sum", "mean", "max" or "min". A node without edges gets 0, and tied extremes share the gradient.
+        weight: [E], a factor for each message.
+        size: the number of targets, N by default.
+
+    >>> import torch
+    >>> from tdgraph.ops import aggregate
+    >>> aggregate(torch.tensor([1.0, 2.0, 4.0]), torch.tensor([[0, 2, 1], [1, 1, 0]]))
+    tensor([2., 5., 0.])
+    """
+    reduce, index = "sum" if reduce == "add" else reduce, checked_index(edge_index)
+    if reduce not in REDUCTIONS:
+        raise ValueError(f"reduce is {reduce!r}; it must be one of {', '.join(REDUCTIONS)}")
+    if not x.dim() or x.layout != torch.strided or x.is_nested:
+        raise ValueError("x must be a dense tensor with a row for each node")
+    if weight is not None and weight.shape not in ((index.shape[1],), (index.shape[1], 1)):
+        raise ValueError(f"weight has the shape {list(weight.shape)}, but there are {index.shape[1]} edges")
+    if any(each is not None and each.device != x.device for each in (index, weight)):
+        raise ValueError(f"x is on {x.device}, and so must edge_index and weight be")
+    size = x.shape[0] if size is None else int(size) if isinstance(size, Tensor) else size
+    if size < 0:
+        raise ValueError(f"size must not be negative, and is {size}")
+    out = reduce_messages(x.reshape(x.shape[0], math.prod(x.shape[1:])), weight, index, 0, size, reduce)
+    return out if x.dim() == 2 else out.reshape(size, *x.shape[1:])
+
+
+def promoted(*tensors: Tensor) -> list[Tensor]:
+    """In their common type, as autocast may leave them in several."""
+    dtype = functools.reduce(torch.promote_types, [each.dtype for each in tensors])
+    return [each if each.dtype is dtype else each.to(dtype) for each in tensors]
+
+
+def degrees(index: Tensor, end: int, size: int, dtype: torch.dtype) -> Tensor:
+    """[size, 1]: how many edges each node is that end of, and at least 1."""
+
+    def compute() -> Tensor:
+        ones = index.new_ones((index.shape[1], 1), dtype=accumulator(dtype))
+        return scatter(ones, None, index, EDGE, end, size).clamp(min=1)
+
+    return derived_from(index, ("degrees", end, size, dtype), (), compute)
+
+
+def reduce_messages(x: Tensor, weight: Tensor | None, index: Tensor, source: int, size: int, reduce: str) -> Tensor:
+    """`aggregate` of x [N, F], whose rows are at the end `source` of `index`."""
+    if weight is not None:
+        x, weight = promoted(x, weight.reshape(-1, 1))
+    if reduce == "sum":
+        return scatter(x, weight, index, source, 1 - source, size)
+    if x.dtype in (torch.float16, torch.bfloat16):
+        return reduce_messages(x.float(), weight, index, source, size, reduce).to(x.dtype)
+    if reduce == "mean":
+        return scatter(x, weight, index, source, 1 - source, size) / degrees(index, 1 - source, size, x.dtype)
+    top = extreme(x, weight, index, source, 1 - source, size, reduce)
+    if x.dtype not in FLOATS or not (is_transformed() or needs_grad(x) or (weight is not None and needs_grad(weight))):
+        return top
+    gate = Gate(x.detach(), top, weight if weight is None else weight.detach(), EQUAL, source)
+    ties = scatter(torch.ones_like(x), None, index, source, 1 - source, size, gate).clamp(min=1)
+    # The winning messages add nothing to `top`, and carry its gradient in equal shares.
+    carrier = scatter(x.nan_to_num(0, 0, 0), weight, index, source, 1 - source, size, gate)
+    return top + (carrier - carrier.detach()) / ties
+
+
+def sum_rectified(x: Tensor, edge: Tensor, index: Tensor, source: int, size: int) -> Tensor:
+    """The sum of `relu(x[source] + edge)` over each node's edges, as in GINE."""
+    x, edge = promoted(x, edge)
+    gate = Gate(x.detach(), None, edge.detach(), POSITIVE, source)
+    return scatter(x, None, index, source, 1 - source, size, gate) + scatter(
+        edge, None, index, EDGE, 1 - source, size, gate
+    )
+
+
+def edge_softmax(scores: Tensor, index: Tensor, target: int, size: int) -> Tensor:
+    """The softmax of `scores` [E, H] over the edges that share the end `target`."""
+    wide = scores.to(accumulator(scores.dtype))
+    weights = (wide - gather(extreme(wide, None, index, EDGE, target, size, "max"), index, target)).exp()
+    return (weights / gather(scatter(weights, None, index, EDGE, target, size), index, target)).to(scores.dtype)

@@ -1,0 +1,249 @@
+"""The fused layers against PyG's, in float64: values, first and second derivatives, and `state_dict`."""
+
+import copy
+import pickle
+from unittest import mock
+
+import pytest
+import torch
+from torch import nn
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.testing import assert_close
+from torch_geometric import EdgeIndex
+from torch_geometric import nn as pyg
+
+import tdgraph.nn as fused
+from tdgraph.nn import explain, fuse
+from tests.graphs import random_edges
+
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
+BACK = {"flow": "target_to_source"}
+GAT = [
+    ({"heads": 2}, ""),
+    ({"heads": 3, "concat": False, "residual": True, "bias": False, **BACK}, ""),
+    ({"heads": 2, "edge_dim": 4, "negative_slope": 0.1}, "attr"),
+    ({"edge_dim": 4, "fill_value": "add", **BACK}, "attr"),
+    ({"edge_dim": 1, "fill_value": 0.5}, "weight"),
+    ({"edge_dim": 4, "fill_value": torch.arange(4.0), "heads": 2}, "attr"),
+    ({"edge_dim": 4, "add_self_loops": False}, "attr pair"),
+    ({"heads": 2}, "pair"),
+]
+# Each layer with its options, and what it is given beside `x` and the edges.
+CASES = [
+    *(
+        ("GINConv", *each)
+        for each in [({}, ""), ({"train_eps": True, "aggr": "mean", **BACK}, ""), ({"aggr": "max"}, "pair")]
+    ),
+    *(
+        ("GINEConv", *each)
+        for each in [({}, "attr"), ({"edge_dim": 4, "aggr": "mean", **BACK}, "attr"), ({}, "attr pair")]
+    ),
+    *(
+        ("SAGEConv", *each)
+        for each in [({}, ""), ({"aggr": "min", "normalize": True}, "pair"), ({"project": True, **BACK}, "")]
+    ),
+    *(
+        ("GraphConv", *each)
+        for each in [({}, "weight"), ({"aggr": "mean"}, "weight pair"), ({"aggr": "max", **BACK}, "weight")]
+    ),
+    *(
+        ("GCNConv", options, given)
+        for given in ("", "weight")
+        for options in ({}, {"improved": True, **BACK}, {"normalize": False}, {"cached": True})
+    ),
+    ("GCNConv", {"add_self_loops": False, "bias": False}, ""),
+    *((name, *each) for name in ("GATConv", "GATv2Conv") for each in GAT),
+    ("GATv2Conv", {"share_weights": True}, ""),
+    *(
+        ("TransformerConv", *each)
+        for each in [
+            ({"heads": 2}, "pair"),
+            ({"edge_dim": 4, "beta": True, "concat": False, "heads": 3, **BACK}, "attr"),
+        ]
+    ),
+]
+
+
+def make(library, name, options, given=""):
+    if name.startswith("GIN"):
+        return getattr(library, name)(nn.Sequential(nn.Linear(4, 3), nn.Tanh()), **options).double()
+    return getattr(library, name)((4, 4) if "pair" in given else 4, 3, **options).double()
+
+
+def inputs(given, device="cpu", hub=40):
+    """A hub, duplicates, loops and an isolated node, in any order. PyG's gradient is wrong for a repeated loop."""
+    index = torch.cat([random_edges(14, 7, 5), random_edges(hub, 7, 1)], 1)
+    index = torch.cat([index[:, index[0] != index[1]], torch.tensor([[0, 3], [0, 3]])], 1)
+    index = index[:, torch.randperm(index.shape[1])].to(device)
+
+    def values(*shape):
+        return (
+            torch.rand(shape, dtype=torch.float64, device=device) + ("weight" in given and len(shape) == 1) - 0.5
+        ).requires_grad_()
+
+    x = (values(8, 4), values(6, 4)) if "pair" in given else values(8, 4)
+    return [x, index, *[values(index.shape[1], 4)] * ("attr" in given), *[values(index.shape[1])] * ("weight" in given)]
+
+
+def derivatives(layer, x, index, *rest):
+    leaves = [*(x if isinstance(x, tuple) else [x]), *rest, *layer.parameters()]
+    out = layer(x, index, *rest)
+    first = torch.autograd.grad(out.sin().sum(), leaves, create_graph=True, materialize_grads=True)
+    return out, first, torch.autograd.grad(sum(each.square().sum() for each in first), leaves, materialize_grads=True)
+
+
+def check(name, options, given, device="cpu"):
+    theirs, ours, arguments = (
+        make(pyg, name, options, given).to(device),
+        make(fused, name, options, given).to(device),
+        inputs(given, device),
+    )
+    ours.load_state_dict(theirs.state_dict())
+    expected = derivatives(copy.deepcopy(theirs), *arguments)
+    with mock.patch.object(pyg.MessagePassing, "propagate", side_effect=AssertionError("not fused")):
+        assert_close(derivatives(ours, *arguments), expected)
+    assert repr(ours) == repr(theirs)
+    return theirs, arguments, expected
+
+
+@pytest.mark.parametrize(("name", "options", "given"), CASES, ids=str)
+def test_each_option(name, options, given):
+    theirs, arguments, expected = check(name, options, given)
+    parameters = list(theirs.parameters())
+    assert fuse(theirs) is theirs and type(theirs) is getattr(fused, name)
+    assert all(one is other for one, other in zip(theirs.parameters(), parameters))
+    assert_close(pickle.loads(pickle.dumps(theirs))(*arguments), expected[0])
+
+
+@pytest.mark.parametrize("name", ["GINEConv", "GCNConv", "GATv2Conv", "TransformerConv"])
+def test_each_back_end(device, name):
+    options = {"GCNConv": {}, "GINEConv": {}}.get(name, {"edge_dim": 4, "heads": 2})
+    check(name, options, "weight" if name == "GCNConv" else "attr", device)
+
+
+@pytest.mark.parametrize("name", ["GINConv", "GCNConv", "SAGEConv", "GATConv", "GATv2Conv", "TransformerConv"])
+def test_compiled_and_with_no_shape_from_the_data(name):
+    layer, (x, index) = make(fused, name, {}), inputs("")
+    torch.compiler.reset()
+    got, expected = torch.compile(layer, fullgraph=True, backend="aot_eager")(x, index), layer(x, index)
+    assert_close(*((each, torch.autograd.grad(each.sin().sum(), x)) for each in (got, expected)))
+    with FakeTensorMode(allow_non_fake_inputs=True) as mode:
+        assert layer(mode.from_tensor(x), mode.from_tensor(index)).shape == (8, 3)
+    assert layer(x, index[:, :0]).shape == (8, 3) and layer(x[:0], index[:, :0]).shape == (0, 3)
+
+
+@pytest.mark.parametrize("name", ["GINConv", "GCNConv", "GATConv", "GATv2Conv", "TransformerConv"])
+def test_autocast(name):
+    theirs, (x, index) = make(pyg, name, {}).float(), inputs("")
+    with torch.autocast("cpu", torch.bfloat16):
+        got, expected = fuse(copy.deepcopy(theirs))(x.float(), index), theirs(x.float(), index)
+    assert_close(got, expected, atol=0.1, rtol=0.05)
+    got.sum().backward()
+
+
+@pytest.mark.parametrize("name", ["SAGEConv", "GATConv", "GATv2Conv", "TransformerConv"])
+def test_a_pair_against_the_flow(name):
+    options = {"add_self_loops": False} if "GAT" in name else {}
+    theirs, (x, index) = make(pyg, name, options, "pair"), inputs("pair")
+    ours = make(fused, name, options | BACK, "pair")
+    ours.load_state_dict(theirs.state_dict())
+    assert_close(ours(x, index.flip(0)), theirs(x, index))
+    ours.register_message_forward_hook(lambda *_: None)
+    assert_close(ours(x, index.flip(0)), theirs(x, index))
+
+
+def test_the_norm_follows_its_edges_weights_and_options():
+    theirs, (x, index, weight) = make(pyg, "GCNConv", {}), inputs("weight")
+    ours, weight = fuse(copy.deepcopy(theirs)), weight.detach()
+    with mock.patch.object(fused.GCNConv, "_norm", autospec=True, side_effect=fused.GCNConv._norm) as norm:
+        for change in (
+            lambda: None,
+            lambda: weight.mul_(3),
+            lambda: index.copy_(index.roll(1, 0)),
+            lambda: index.data.copy_(index.roll(1, 1)),
+            lambda: [setattr(each, "improved", True) for each in (ours, theirs)],
+        ):
+            change()
+            for _ in range(2):
+                assert_close(ours(x, index, weight), theirs(x, index, weight))
+        assert norm.call_count == 5
+    with torch.inference_mode():
+        index = index.clone()
+        ours(x, index)
+        assert_close(ours(x, index.copy_(index.roll(1, 0))), theirs(x, index))
+        ours(x, (other := inputs("")[1]))
+    index = other.clone()
+    with torch.inference_mode():
+        ours(x, index)
+    ours(x, index).sum().backward()
+
+
+def test_dropout_keeps_the_mean():
+    layer, (x, index) = make(fused, "GATConv", {"dropout": 0.4}), inputs("")
+    many = layer(x.repeat(3000, 1), (index[:, None] + 8 * torch.arange(3000)[:, None]).flatten(1)).view(3000, 8, 3)
+    assert many.std(0).min() > 0
+    assert_close(many.mean(0), layer.eval()(x, index), atol=0.03, rtol=0)
+
+
+def test_what_takes_pyg_s_path():
+    class Doubled(fused.GraphConv):
+        def message(self, x_j, edge_weight):
+            return 2 * x_j
+
+    class Child(fused.GraphConv):
+        pass
+
+    (x, index), plain = inputs(""), make(pyg, "GraphConv", {})
+    layers = nn.ModuleDict({"child": Child(4, 3), "own": Doubled(4, 3), "hooked": fused.GraphConv(4, 3)}).double()
+    for layer in layers.values():
+        layer.load_state_dict(plain.state_dict())
+    layers["hooked"].register_message_forward_hook(lambda layer, given, out: 2 * out)
+    for name in ("own", "hooked"):
+        assert_close(layers[name](x, index), plain((2 * x, x), index))
+    with mock.patch.object(pyg.MessagePassing, "propagate", side_effect=AssertionError("not fused")):
+        assert_close(layers["child"](x, EdgeIndex(index)), plain(x, index))
+    adjacency = torch.sparse_coo_tensor(index.flip(0), torch.ones(index.shape[1]).double(), (8, 8)).coalesce()
+    for arguments in ((x, adjacency), (x.expand(2, 8, 4), index)):
+        assert_close(layers["child"](*arguments), plain(*arguments))
+    assert len(make(fused, "GATConv", {})(x, index, return_attention_weights=True)) == 2
+    layers.update({"std": fused.SAGEConv(4, 3, "std"), "other": pyg.TAGConv(4, 3), "plain": plain})
+    layers["pool"] = fused.SAGEConv(4, 3, fused.Pool("sum"))
+    assert explain(layers).splitlines() == [
+        "child (Child): fused",
+        "own (Doubled): not fused, since it has its own message()",
+        "hooked (GraphConv): not fused, since it is being explained, or has hooks on its messages",
+        "std (SAGEConv): not fused, since its aggregation is StdAggregation()",
+        "other (TAGConv): not fused, since tdgraph has no such layer",
+        "plain (GraphConv): not fused, since fuse() has not been called",
+        "pool (SAGEConv): fused",
+    ]
+
+
+@pytest.mark.parametrize("name", ["GINConv", "GCNConv", "GATConv"])
+def test_explanations(name):
+    from torch_geometric.explain.algorithm.utils import clear_masks, set_masks
+
+    theirs, (x, index) = make(pyg, name, {}), inputs("")
+    ours, mask = fuse(copy.deepcopy(theirs)), torch.randn(index.shape[1]).double()
+    for layer in (ours, theirs):
+        set_masks(layer, mask, index)
+    assert_close(ours(x, index), theirs(x, index))
+    for layer in (ours, theirs):
+        clear_masks(layer)
+    with mock.patch.object(pyg.MessagePassing, "propagate", side_effect=AssertionError("not fused")):
+        assert_close(ours(x, index), fuse(theirs)(x, index))
+        assert "propagate" not in vars(theirs)
+
+
+def test_within_containers():
+    (x, other), index = inputs("pair")
+    chain = pyg.Sequential(
+        "x, e", [(pyg.GCNConv(-1, 4), "x, e -> x"), nn.Tanh(), (pyg.SAGEConv(4, 2), "x, e -> x")]
+    ).double()
+    typed = pyg.HeteroConv({("a", "to", "b"): pyg.GATConv((-1, -1), 2, add_self_loops=False)}).double()
+    for model, arguments in ((chain, (x, index)), (typed, ({"a": x, "b": other}, {("a", "to", "b"): index}))):
+        ours = fuse(copy.deepcopy(model))
+        got = ours(*arguments)
+        model.load_state_dict(ours.state_dict())
+        assert_close(got, model(*arguments))
+        assert "not fused" not in explain(ours)
