@@ -14,6 +14,7 @@ from torch_geometric import nn as pyg
 
 import tdgraph.nn as fused
 from tdgraph.nn import explain, fuse
+from tdgraph.ops import derived
 from tests.graphs import random_edges
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -159,6 +160,7 @@ def test_the_norm_follows_its_edges_weights_and_options():
         for change in (
             lambda: None,
             lambda: weight.mul_(3),
+            lambda: weight.data.add_(1),
             lambda: index.copy_(index.roll(1, 0)),
             lambda: index.data.copy_(index.roll(1, 1)),
             lambda: [setattr(each, "improved", True) for each in (ours, theirs)],
@@ -166,7 +168,7 @@ def test_the_norm_follows_its_edges_weights_and_options():
             change()
             for _ in range(2):
                 assert_close(ours(x, index, weight), theirs(x, index, weight))
-        assert norm.call_count == 5
+        assert norm.call_count == 6
     with torch.inference_mode():
         index = index.clone()
         ours(x, index)
@@ -176,6 +178,52 @@ def test_the_norm_follows_its_edges_weights_and_options():
     with torch.inference_mode():
         ours(x, index)
     ours(x, index).sum().backward()
+
+
+def test_weights_from_inference_mode():
+    model, (x, index) = pyg.GCN(4, 4, 2).double(), inputs("")
+    with torch.inference_mode():
+        weight = torch.rand(index.shape[1]).double()
+    assert_close(
+        *(torch.autograd.grad(each(x, index, weight).sum(), x) for each in (fuse(copy.deepcopy(model)), model))
+    )
+
+
+def test_few_values_are_kept_for_one_edge_index():
+    layer, index = fused.GCNConv(1, 1), torch.tensor([[0], [1]])
+    for count in range(2, 30):
+        layer(torch.ones(count, 1), index)
+    assert len(derived._of_tensors[id(index)][0]) < 20
+
+
+def test_gine_where_its_terms_cancel_or_are_infinite(device):
+    layer, star = fused.GINEConv(nn.Identity()).to(device), torch.tensor([[0], [1]], device=device).repeat(1, 300)
+    x, edge = torch.tensor([[10.0], [0.0]], device=device), torch.full((300, 1), -9.9375, device=device)
+    assert layer(x.bfloat16(), star, edge.bfloat16())[1] == 18.75
+    assert layer(x, star, edge * torch.inf)[1] == 0
+
+
+@pytest.mark.parametrize(("name", "options", "given"), [("GINEConv", {}, "attr"), ("SAGEConv", {"aggr": "max"}, "")])
+def test_a_residual_in_place(name, options, given):
+    theirs, (x, *rest) = make(pyg, name, options), inputs(given)
+    theirs.root_weight = False
+
+    def gradient(layer):
+        hidden = x * 1
+        hidden += layer(hidden, *rest).sum(1, keepdim=True)
+        return torch.autograd.grad(hidden.square().sum(), x)
+
+    assert_close(gradient(fuse(copy.deepcopy(theirs))), gradient(theirs))
+
+
+@pytest.mark.parametrize("name", ["GCNConv", "GATConv", "GATv2Conv", "TransformerConv"])
+def test_vectorized_jacobian(name):
+    theirs, (x, index) = make(pyg, name, {}), inputs("")
+    jacobians = (
+        torch.autograd.functional.jacobian(lambda x, layer=layer: layer(x, index), x, vectorize=True)
+        for layer in (fuse(copy.deepcopy(theirs)), theirs)
+    )
+    assert_close(*jacobians)
 
 
 def test_dropout_keeps_the_mean():
@@ -233,6 +281,9 @@ def test_explanations(name):
     with mock.patch.object(pyg.MessagePassing, "propagate", side_effect=AssertionError("not fused")):
         assert_close(ours(x, index), fuse(theirs)(x, index))
         assert "propagate" not in vars(theirs)
+    with mock.patch.object(type(ours), "_route", autospec=True, side_effect=type(ours)._route) as route:
+        ours(x, index)
+    assert route.called
 
 
 def test_within_containers():

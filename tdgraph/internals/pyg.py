@@ -138,3 +138,9 @@ def has_message_hooks(layer: Any) -> bool:
 def set_attention_weights(layer: Any, weights: Any) -> None:
     """`TransformerConv.forward` reads them back after `propagate`."""
     layer._alpha = weights
+
+
+def keep_own_propagate(cls: Any) -> None:
+    """PyG generates these for each class that does not define them, and swaps `propagate` around an explanation."""
+    cls.propagate = cls._orig_propagate = cls._jinja_propagate = cls.propagate
+    cls.edge_updater = cls.edge_updater

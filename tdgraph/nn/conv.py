@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import Parameter
 from torch_geometric import nn as pyg
 
 from tdgraph.internals.torch import is_transformed
@@ -93,11 +94,12 @@ class GCNConv(Fused, pyg.GCNConv):
         def compute() -> Tensor:
             return self._norm(route, index, edge_weight, x.dtype)
 
-        if edge_weight is not None and (edge_weight.requires_grad or is_transformed()):
+        is_learned = edge_weight is not None and (edge_weight.requires_grad or isinstance(edge_weight, Parameter))
+        if is_learned or (edge_weight is not None and is_transformed()):
             norm = compute()
         else:
             name = "gcn", route.source, route.size, self.add_self_loops, self.improved, x.dtype, edge_weight is None
-            norm = derived_from(route.index, name, [edge_weight], compute)
+            norm = derived_from(route.index, name, [] if edge_weight is None else [edge_weight], compute)
         out = self.propagate(index, x=self.lin(x), edge_weight=norm)
         return out if self.bias is None else out + self.bias
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch_geometric.nn import MessagePassing, aggr
 
-from tdgraph.internals.pyg import has_message_hooks
+from tdgraph.internals.pyg import has_message_hooks, keep_own_propagate
 from tdgraph.nn.pool import Pool
 from tdgraph.ops.aggregation import REDUCTIONS
 from tdgraph.ops.checks import FLOATS
@@ -60,8 +60,7 @@ class Fused:
         super().__init_subclass__(**kwargs)
         if Fused in cls.__bases__:
             cls._plain = cls.__bases__[-1]
-        # PyG writes these two onto each class that does not itself define them.
-        cls.propagate, cls.edge_updater = cls.propagate, cls.edge_updater  # type: ignore[method-assign]
+        keep_own_propagate(cls)
 
     def _reduction(self: Any) -> str:
         if type(self.aggr_module) is Pool and len(self.aggr_module.reductions) == 1:

@@ -82,6 +82,7 @@ def reduce_messages(x: Tensor, weight: Tensor | None, index: Tensor, source: int
     top = extreme(x, weight, index, source, 1 - source, size, reduce)
     if x.dtype not in FLOATS or not (is_transformed() or needs_grad(x) or (weight is not None and needs_grad(weight))):
         return top
+    x = x.clone()  # the backward pass needs it, and a residual may add to it in place
     gate = Gate(x.detach(), top, weight if weight is None else weight.detach(), EQUAL, source)
     ties = scatter(torch.ones_like(x), None, index, source, 1 - source, size, gate).clamp(min=1)
     # The winning messages add nothing to `top`, and carry its gradient in equal shares.
@@ -92,7 +93,9 @@ def reduce_messages(x: Tensor, weight: Tensor | None, index: Tensor, source: int
 def sum_rectified(x: Tensor, edge: Tensor, index: Tensor, source: int, size: int) -> Tensor:
     """The sum of `relu(x[source] + edge)` over each node's edges, as in GINE."""
     x, edge = promoted(x, edge)
-    gate = Gate(x.detach(), None, edge.detach(), POSITIVE, source)
+    if x.dtype in (torch.float16, torch.bfloat16):  # the two sums may cancel
+        return sum_rectified(x.float(), edge.float(), index, source, size).to(x.dtype)
+    gate = Gate(x.detach().clone(), None, edge.detach(), POSITIVE, source)  # a residual may add to `x` in place
     return scatter(x, None, index, source, 1 - source, size, gate) + scatter(
         edge, None, index, EDGE, 1 - source, size, gate
     )

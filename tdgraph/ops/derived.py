@@ -78,21 +78,23 @@ class Derived(dict[Hashable, _Entry]):
         return None
 
 
+_MOST_KEPT = 16  # values for one tensor
 _of_tensors: dict[int, tuple[Derived, Tensor, Tensor | None]] = {}
 
 
-def derived_from(tensor: Tensor, name: Hashable, others: Sequence[Any], compute: Callable[[], Tensor]) -> Tensor:
+def derived_from(tensor: Tensor, name: Hashable, others: Sequence[Tensor], compute: Callable[[], Tensor]) -> Tensor:
     """What `compute` makes of a user's `tensor` and of `others`. It is kept for as long as that tensor lives.
 
-    On the CPU the tensor is also compared with a copy, since torch does not count a write through NumPy.
+    On the CPU each is also compared with a copy, since torch counts no write by NumPy or by a fused optimizer.
     """
     if not is_plain_eager(tensor) or tensor.is_inference() or tensor.is_meta:
         return compute()
+    others = [derived_from(each, "renewed at each write", (), lambda: torch.empty(0)) for each in others]
     if (key := id(tensor)) not in _of_tensors:
         weakref.finalize(tensor, _of_tensors.pop, key)
     else:
         cache, alias, copy = _of_tensors[key]
-        if alias.is_set_to(tensor) and (copy is None or copy.equal(tensor)):
+        if len(cache) < _MOST_KEPT and alias.is_set_to(tensor) and (copy is None or copy.equal(tensor)):
             return cache.fetch(name, [alias, *others], compute)
     # The alias counts the same writes, and does not keep `tensor` itself alive.
     cache, alias, _ = _of_tensors[key] = Derived(), tensor.detach(), tensor.clone() if tensor.is_cpu else None

@@ -63,7 +63,7 @@ def dot(x: Tensor, y: Tensor, index: Tensor, source: int, target: int, heads: in
     """[E, heads]"""
     if not _has_kernel(x, y):
         values = _messages(x, None, index, source, gate) * _take(y, index, target)
-        return values.unflatten(1, (heads, x.shape[1] // heads)).sum(2).to(x.dtype)
+        return values.reshape(values.shape[0], heads, x.shape[1] // heads).sum(2).to(x.dtype)
     if is_traced(x):
         return dot_op(x, y, index, source, target, heads, *gate)
     is_tracked = torch.is_grad_enabled() and (x.requires_grad or y.requires_grad)
@@ -103,14 +103,16 @@ def _take(x: Tensor, index: Tensor, end: int) -> Tensor:
 def _messages(x: Tensor, weight: Tensor | None, index: Tensor, source: int, gate: Gate) -> Tensor:
     values = _take(x, index, source)
     if weight is not None:
-        values = (values.unflatten(1, (weight.shape[1], x.shape[1] // weight.shape[1])) * weight[:, :, None]).flatten(1)
+        by_head = values.reshape(values.shape[0], weight.shape[1], x.shape[1] // weight.shape[1])
+        values = (by_head * weight.unsqueeze(2)).reshape(values.shape)
     if gate.a is None:
         return values
     a, b = _take(gate.a, index, gate.end), 0 if gate.b is None else _take(gate.b, index, 1 - gate.end)
     if gate.mode == EQUAL:
         a = a if gate.edge is None else a * gate.edge
         return torch.where((a == b) | a.isnan(), values, 0)
-    return torch.where(a + b + (0 if gate.edge is None else gate.edge) <= 0, values * gate.slope, values)
+    is_shut = a + b + (0 if gate.edge is None else gate.edge) <= 0
+    return torch.where(is_shut, values * gate.slope if gate.slope else 0, values)
 
 
 # The kernels.

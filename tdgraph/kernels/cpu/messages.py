@@ -46,7 +46,8 @@ def _gate_rows(mode: int, gate: Any, index: Any, count: int, edge: int, pitch: i
 def _gated(mode: int, rows: Any, column: int, value: Any) -> Any:
     a, b, own, weight, slope = rows
     if mode == POSITIVE:
-        return value * slope if a[column] + b[column] + own[column] <= 0 else value
+        leak = value * slope if slope != 0 else slope  # 0 even for an infinite value
+        return leak if a[column] + b[column] + own[column] <= 0 else value
     if mode == EQUAL:
         product = a[column] * weight
         return value if (product == b[column]) | (product != product) else cast(0, value)

@@ -49,7 +49,8 @@ def _gated(value: tl.tensor, gate: tl.tuple, at: tl.tuple, GATE: tl.constexpr, w
             total += _read(b, b_rows, 1 - GATE[1], at, wide)
         if GATE[3]:
             total += _read(own, at[1], EDGE, at, wide)
-        value = tl.where(total <= 0, value * slope.to(tl.int64).to(tl.float64, bitcast=True).to(wide), value)
+        leak = tl.where(slope == 0, 0, value * slope.to(tl.int64).to(tl.float64, bitcast=True).to(wide))
+        value = tl.where(total <= 0, leak, value)
     if GATE[0] == EQUAL:
         product = _read(a, a_rows, GATE[1], at, wide)
         if GATE[3]:
@@ -181,7 +182,8 @@ def scatter(
         out = x.new_empty(size, width, dtype=statistics.accumulator(x.dtype))
         tails, owners = out.new_empty(stat + 1, tiles, width), index.new_empty(tiles)
         rows = 4 if count < 8 * size else 16  # about a node's edges
-        shape, (order, ptr) = {"G": max(min(1024 // (rows * lanes), 32), 1), "R": rows, "C": lanes}, adjacency
+        block = 512 if gate.mode else 1024  # a gate's operands take registers too
+        shape, (order, ptr) = {"G": max(min(block // (rows * lanes), 32), 1), "R": rows, "C": lanes}, adjacency
         outs, want = slots_of({stat: out}, tails), flags_of((stat,))
         to_nodes_kernel[grid_of(size, tiles, width, shape)](
             *shared, order, ptr, outs, tails, owners, size, tiles, want, stat, **shape
