@@ -3,6 +3,7 @@ theme: readthedocs
 nav:
   - Tour: index.md
   - Moving from PyG and torch-scatter: migration.md
+  - Fused layers: layers.md
   - Transforms: transforms.md
   - Neighbour search: neighbors.md
   - Which layout to use: layouts.md
