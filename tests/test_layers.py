@@ -293,7 +293,7 @@ def test_within_containers():
     ).double()
     typed = pyg.HeteroConv({("a", "to", "b"): pyg.GATConv((-1, -1), 2, add_self_loops=False)}).double()
     for model, arguments in ((chain, (x, index)), (typed, ({"a": x, "b": other}, {("a", "to", "b"): index}))):
-        ours = fuse(copy.deepcopy(model))
+        ours = fuse(copy.deepcopy(model)).double()  # PyG 2.6 copies a lazy weight as float32
         got = ours(*arguments)
         model.load_state_dict(ours.state_dict())
         assert_close(got, model(*arguments))

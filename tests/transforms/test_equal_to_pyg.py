@@ -4,6 +4,7 @@ import pickle
 
 import pytest
 import torch
+import torch_geometric
 import torch_geometric.transforms as PyG
 from torch_geometric.data import Batch, Data
 from torch_geometric.utils import coalesce, get_laplacian, to_dense_adj, to_undirected
@@ -123,6 +124,8 @@ def test_two_hop_keeps_attributes_with_their_edges():
 
 @pytest.mark.parametrize("corners", [3, 4])
 def test_faces_of_a_graph_without_edges(corners):
+    if corners == 4 and torch_geometric.__version__.startswith("2.6"):
+        pytest.skip("this PyG has no tetrahedra to compare with")
     check("FaceToEdge", {}, [Data(pos=torch.rand(n, 3), face=torch.randint(n, (corners, n - 2))) for n in (2, 7, 5)])
 
 
