@@ -3,8 +3,10 @@
 An *end* says which row of a tensor an edge takes: 0 or 1, that row of `edge_index`; or EDGE, its own number.
 Tensors are [rows, F], and weights [E, H]: each covers F / H neighbouring columns. A back end has:
 
-    scatter(x, weight, index, source, target, size, reduce, gate, adjacency, flags) -> [size, F]
-    dot(x, y, index, source, target, heads, gate, flags) -> [E, heads]
+    scatter(x, weight, index, source, target, size, reduce, gate) -> [size, F]
+    dot(x, y, index, source, target, heads, gate) -> [E, heads]
+
+One that `NEEDS_ADJACENCY` also takes that in `scatter`, and then the flags of its late errors in both.
 """
 
 from __future__ import annotations

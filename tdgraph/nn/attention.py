@@ -12,9 +12,11 @@ from torch_geometric import nn as pyg
 
 from tdgraph.internals.pyg import set_attention_weights
 from tdgraph.kernels.edges import EDGE, POSITIVE, Gate
-from tdgraph.nn.fused import Fused, Route, is_dense, with_loops
-from tdgraph.ops.aggregation import edge_softmax, promoted
-from tdgraph.ops.messages import dot, gather, scatter
+from tdgraph.nn.fused import Fused, Route, is_dense, plus
+from tdgraph.ops.aggregation import promoted
+from tdgraph.ops.derived import derived_from
+from tdgraph.ops.edge_softmax import edge_softmax
+from tdgraph.ops.messages import dot, scatter
 
 
 def _weighted_sum(values: Tensor, weights: Tensor, route: Route, source: int) -> Tensor:
@@ -36,16 +38,23 @@ def _attention_route(layer: Any, x: Any, edge_index: Any, edge: Any) -> tuple[Ro
     return (route, pair) if is_known and fits and layer.lin_edge is not None else None
 
 
-def _looped(layer: Any, route: Route, pair: list[Tensor], edge: Tensor | None) -> tuple[Route, Any, Tensor | None]:
-    """The route with the layer's loops, the mask of the edges that those replace, and the edges' projected features."""
+def _looped(layer: Any, route: Route, pair: list[Tensor], edge: Tensor | None) -> tuple[Route, int, Tensor | None]:
+    """The route with the layer's loops, the number of edges before those, and the edges' projected features.
+
+    PyG removes the existing loops, which gives a shape that depends on the data. Here they get no weight.
+    """
     edge = edge[:, None] if edge is not None and edge.dim() == 1 else edge
     if not layer.add_self_loops:
-        return route, None, edge if edge is None else layer.lin_edge(edge)
+        return route, 0, edge if edge is None else layer.lin_edge(edge)
     count, fill = min(pair[0].shape[0], pair[1].shape[0]), 1.0 if layer.fill_value is None else layer.fill_value
-    index, is_old = with_loops(route.index, count)
+
+    def extend() -> Tensor:
+        return torch.cat([route.index, torch.arange(count, device=route.index.device).expand(2, -1)], 1)
+
+    index = derived_from(route.index, ("with loops", count), (), extend)
     if edge is not None:
         if isinstance(fill, str):
-            counted, size = (~is_old[: edge.shape[0]]).to(edge.dtype), pair[1].shape[0]
+            counted, size = (route.index[0] != route.index[1]).to(edge.dtype)[:, None], pair[1].shape[0]
             loops = scatter(edge, counted, route.index, EDGE, 1, size)[:count]
             if fill == "mean":
                 loops = loops / scatter(counted, None, route.index, EDGE, 1, size)[:count].clamp(min=1)
@@ -54,17 +63,15 @@ def _looped(layer: Any, route: Route, pair: list[Tensor], edge: Tensor | None) -
         else:
             loops = edge.new_full((count, edge.shape[1]), fill)
         edge = layer.lin_edge(torch.cat([edge, loops]))
-    return Route(index, route.source, route.size), is_old, edge
+    return Route(index, route.source, route.size), route.index.shape[1], edge
 
 
-def _attend(layer: Any, scores: Tensor, is_old: Tensor | None, values: Tensor, route: Route, x: Tensor) -> Tensor:
-    """From the edges' scores to the layer's result. `x` is the input that a residual takes."""
-    scores = scores if is_old is None else scores.masked_fill(is_old, -math.inf)
-    weights = F.dropout(edge_softmax(scores, route.index, route.target, route.size), layer.dropout, layer.training)
-    out = _weighted_sum(values, weights, route, route.source)
+def _attend(layer: Any, weights: Tensor, values: Tensor, route: Route, x: Tensor) -> Tensor:
+    """From the edges' weights to the layer's result. `x` is the input that a residual takes."""
+    out = _weighted_sum(values, F.dropout(weights, layer.dropout, layer.training), route, route.source)
     out = out if layer.concat else out.unflatten(1, (layer.heads, layer.out_channels)).mean(1)
     out = out if layer.res is None else out + layer.res(x)
-    return out if layer.bias is None else out + layer.bias
+    return plus(out, layer.bias)
 
 
 def _by_head(values: Tensor, *vectors: Tensor) -> Tensor:
@@ -92,10 +99,12 @@ class GATConv(Fused, pyg.GATConv):
             layers = (self.lin_src, self.lin_dst) if self.lin is None else (self.lin, self.lin)
             hidden = [layer(each) for layer, each in zip(layers, pair)]
             halves = _by_head(hidden[0], self.att_src), _by_head(hidden[1], self.att_dst)
-        route, is_old, edge = _looped(self, route, pair, edge_attr)
-        scores = gather(halves[0], route.index, route.source) + gather(halves[1], route.index, route.target)
-        scores = scores if edge is None else scores + _by_head(edge, self.att_edge)
-        return _attend(self, F.leaky_relu(scores, self.negative_slope), is_old, hidden[0], route, pair[1])
+        route, replaced, edge = _looped(self, route, pair, edge_attr)
+        terms = {route.source: halves[0], route.target: halves[1]}
+        if edge is not None:
+            terms[EDGE] = _by_head(edge, self.att_edge)
+        weights = edge_softmax(terms, route.index, route.target, route.size, self.negative_slope, replaced)
+        return _attend(self, weights, hidden[0], route, pair[1])
 
 
 class GATv2Conv(Fused, pyg.GATv2Conv):
@@ -108,7 +117,7 @@ class GATv2Conv(Fused, pyg.GATv2Conv):
         route, pair = found
         left = self.lin_l(pair[0])
         right = left if self.share_weights and pair[0] is pair[1] else self.lin_r(pair[1])
-        route, is_old, edge = _looped(self, route, pair, edge_attr)
+        route, replaced, edge = _looped(self, route, pair, edge_attr)
         ends = (right, left) if route.source else (left, right)
         att, *terms = promoted(self.att.view(1, -1), *ends, *([] if edge is None else [edge]))
         # The leaky ReLU of a sum is each of its terms times one gate.
@@ -124,7 +133,8 @@ class GATv2Conv(Fused, pyg.GATv2Conv):
         first, *rest = (
             dot(term, att, route.index, end, route.target, self.heads, gate) for end, term in enumerate(terms)
         )
-        return _attend(self, sum(rest, first), is_old, left, route, pair[1])
+        weights = edge_softmax({EDGE: sum(rest, first)}, route.index, route.target, route.size, 1.0, replaced)
+        return _attend(self, weights, left, route, pair[1])
 
 
 class TransformerConv(Fused, pyg.TransformerConv):
@@ -148,7 +158,7 @@ class TransformerConv(Fused, pyg.TransformerConv):
         scores = dot(key, query, route.index, route.source, route.target, self.heads)
         for each in edges:
             scores = scores + dot(each, query, route.index, EDGE, route.target, self.heads)
-        weights = edge_softmax(scores / math.sqrt(width), route.index, route.target, route.size)
+        weights = edge_softmax({EDGE: scores / math.sqrt(width)}, route.index, route.target, route.size)
         set_attention_weights(self, weights)
         weights = F.dropout(weights, self.dropout, self.training)
         out = _weighted_sum(value, weights, route, route.source)

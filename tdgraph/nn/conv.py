@@ -12,10 +12,10 @@ from torch_geometric import nn as pyg
 from tdgraph.internals.torch import is_transformed
 from tdgraph.kernels.edges import EDGE
 from tdgraph.kernels.statistics import accumulator
-from tdgraph.nn.fused import Fused, Route, is_dense, with_loops
-from tdgraph.ops.aggregation import REDUCTIONS, degrees, reduce_messages, sum_rectified
+from tdgraph.nn.fused import Fused, Route, is_dense, plus
+from tdgraph.ops.aggregation import REDUCTIONS, degrees, promoted, reduce_messages, sum_rectified
 from tdgraph.ops.derived import derived_from
-from tdgraph.ops.messages import gather, scatter
+from tdgraph.ops.messages import gather, scatter, scatter_with_loops
 
 
 def _sent(x: Any) -> Tensor:
@@ -38,6 +38,13 @@ class GINConv(Fused, pyg.GINConv):
     """PyG's `GINConv`, fused."""
 
     _reductions = REDUCTIONS
+
+    def forward(self, x: Any, edge_index: Any, size: Any = None) -> Tensor:
+        is_sum = is_dense(x, x, -1, -1) and self._reduction() == "sum" and self.eps.numel() == 1
+        if (route := self._route(edge_index, x, size) if is_sum else None) is None:
+            return super().forward(x, edge_index, size)
+        x, loops = promoted(x, (1 + self.eps).view(1, 1))
+        return self.nn(scatter_with_loops(x, None, loops, route.index, route.source))
 
     def _propagate(self, edge_index: Any, size: Any, **kwargs: Any) -> Tensor | None:
         return _aggregate(self, edge_index, size, kwargs.get("x"))
@@ -89,10 +96,9 @@ class GCNConv(Fused, pyg.GCNConv):
         route = self._route(edge_index, x) if normalizes and isinstance(x, Tensor) and x.dim() == 2 else None
         if route is None or not (edge_weight is None or is_dense(edge_weight, x, route.index.shape[1])):
             return super().forward(x, edge_index, edge_weight)
-        index = with_loops(route.index, route.size)[0] if self.add_self_loops else route.index
 
         def compute() -> Tensor:
-            return self._norm(route, index, edge_weight, x.dtype)
+            return self._norm(route, edge_weight, x.dtype)
 
         is_learned = edge_weight is not None and (edge_weight.requires_grad or isinstance(edge_weight, Parameter))
         if is_learned or (edge_weight is not None and is_transformed()):
@@ -100,25 +106,29 @@ class GCNConv(Fused, pyg.GCNConv):
         else:
             name = "gcn", route.source, route.size, self.add_self_loops, self.improved, x.dtype, edge_weight is None
             norm = derived_from(route.index, name, [] if edge_weight is None else [edge_weight], compute)
-        out = self.propagate(index, x=self.lin(x), edge_weight=norm)
-        return out if self.bias is None else out + self.bias
-
-    def _norm(self, route: Route, index: Tensor, given: Tensor | None, dtype: torch.dtype) -> Tensor:
-        """[edges of `index`, 1]. As in PyG, an existing loop keeps its weight, and `improved` needs given weights."""
-        dtype, count = dtype if given is None else given.dtype, route.index.shape[1]
-        weight = (
-            index.new_ones(index.shape[1], dtype=accumulator(dtype)) if given is None else given.to(accumulator(dtype))
-        )
+        (x, norm), count = promoted(self.lin(x), norm), route.index.shape[1]
         if self.add_self_loops:
-            is_old = with_loops(route.index, route.size)[1][:, 0]
+            return plus(scatter_with_loops(x, norm[:count], norm[count:], route.index, route.source), self.bias)
+        return plus(scatter(x, norm, route.index, route.source, route.target, route.size), self.bias)
+
+    def _norm(self, route: Route, given: Tensor | None, dtype: torch.dtype) -> Tensor:
+        """[E, 1], followed by a row for each node's loop if there are loops.
+
+        As in PyG, an existing loop keeps its weight, and `improved` needs given weights. PyG removes the existing
+        loops, which gives a shape that depends on the data. Here they get no weight.
+        """
+        dtype, index, count = dtype if given is None else given.dtype, route.index, route.index.shape[1]
+        weight = index.new_ones(count, dtype=accumulator(dtype)) if given is None else given.to(accumulator(dtype))
+        loops: Any = float(self.add_self_loops)
+        if self.add_self_loops:
+            is_old = index[0] == index[1]
             if given is not None:
-                numbers = torch.where(is_old[:count], torch.arange(count, device=index.device), -1)
-                nodes = route.index[0].clamp(0, max(route.size - 1, 0))  # the kernels report one that is outside
+                numbers = torch.where(is_old, torch.arange(count, device=index.device), -1)
+                nodes = index[0].clamp(0, max(route.size - 1, 0))  # the kernels report one that is outside
                 last = numbers.new_full((route.size,), -1).scatter_reduce(0, nodes, numbers, "amax")
-                weight = torch.cat(
-                    [weight, torch.nn.functional.pad(weight, (1, 0), value=1 + bool(self.improved))[last + 1]]
-                )
+                loops = torch.nn.functional.pad(weight, (1, 0), value=1 + bool(self.improved))[last + 1, None]
             weight = weight.masked_fill(is_old, 0)
-        scale = scatter(weight[:, None], None, index, EDGE, route.target, route.size).pow(-0.5)
+        scale = (scatter(weight[:, None], None, index, EDGE, route.target, route.size) + loops).rsqrt()
         scale = scale.masked_fill(scale == torch.inf, 0)
-        return (gather(scale, index, 0) * weight[:, None] * gather(scale, index, 1)).to(dtype)
+        norm = gather(scale, index, 0) * weight[:, None] * gather(scale, index, 1)
+        return (torch.cat([norm, scale * loops * scale]) if self.add_self_loops else norm).to(dtype)

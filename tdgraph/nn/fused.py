@@ -1,4 +1,4 @@
-"""What the fused layers share: when they may skip PyG's messages, and their implicit self-loops."""
+"""What the fused layers share: when they may skip PyG's messages."""
 
 from __future__ import annotations
 
@@ -9,10 +9,10 @@ from torch import Tensor
 from torch_geometric.nn import MessagePassing, aggr
 
 from tdgraph.internals.pyg import has_message_hooks, keep_own_propagate
+from tdgraph.internals.torch import is_plain_eager
 from tdgraph.nn.pool import Pool
 from tdgraph.ops.aggregation import REDUCTIONS
 from tdgraph.ops.checks import FLOATS
-from tdgraph.ops.derived import derived_from
 from tdgraph.ops.messages import checked_index
 
 _REDUCTIONS = {
@@ -45,6 +45,11 @@ def is_dense(values: Any, like: Tensor, *shape: int) -> bool:
     return fits and not values.is_nested and values.device == like.device
 
 
+def plus(out: Tensor, bias: Tensor | None) -> Tensor:
+    """In place where the type allows it, so `out` must be the caller's own."""
+    return out if bias is None else out.add_(bias) if bias.dtype is out.dtype and is_plain_eager(out) else out + bias
+
+
 class Fused:
     """The first base of a layer whose second is PyG's. Whatever its fused path does not cover takes PyG's own.
 
@@ -72,6 +77,8 @@ class Fused:
         for name in _STEPS:
             if getattr(type(self), name) is not getattr(self._plain, name) or name in self.__dict__:
                 return f"it has its own {name}()"
+        if type(self).propagate is not Fused.propagate:
+            return "it has its own propagate()"
         if self._reduction() not in self._reductions:
             return f"its aggregation is {self.aggr_module}"
         if self.explain or has_message_hooks(self):
@@ -113,20 +120,3 @@ class Fused:
 
     def _propagate(self, edge_index: Any, size: Any, **kwargs: Any) -> Tensor | None:
         return None
-
-
-def with_loops(index: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """`index` followed by a loop on each of `count` nodes, and the mask [E + count, 1] of the loops that it had.
-
-    PyG removes those, which gives a shape that depends on the data. Here the caller gives them no weight.
-    """
-
-    def extend() -> Tensor:
-        return torch.cat([index, torch.arange(count, device=index.device).expand(2, -1)], 1)
-
-    def find_old() -> Tensor:
-        return torch.nn.functional.pad(index[0] == index[1], (0, count))[:, None]
-
-    return derived_from(index, ("with loops", count), (), extend), derived_from(
-        index, ("old loops", count), (), find_old
-    )

@@ -13,7 +13,7 @@ from tdgraph.kernels.edges import EDGE, EQUAL, POSITIVE, Gate
 from tdgraph.kernels.statistics import accumulator
 from tdgraph.ops.checks import FLOATS, needs_grad
 from tdgraph.ops.derived import derived_from
-from tdgraph.ops.messages import checked_index, extreme, gather, scatter
+from tdgraph.ops.messages import checked_index, extreme, scatter
 from tdgraph.ops.tracing import fx_leaf
 
 REDUCTIONS = ("sum", "mean", "max", "min")
@@ -99,10 +99,3 @@ def sum_rectified(x: Tensor, edge: Tensor, index: Tensor, source: int, size: int
     return scatter(x, None, index, source, 1 - source, size, gate) + scatter(
         edge, None, index, EDGE, 1 - source, size, gate
     )
-
-
-def edge_softmax(scores: Tensor, index: Tensor, target: int, size: int) -> Tensor:
-    """The softmax of `scores` [E, H] over the edges that share the end `target`."""
-    wide = scores.to(accumulator(scores.dtype))
-    weights = (wide - gather(extreme(wide, None, index, EDGE, target, size, "max"), index, target)).exp()
-    return (weights / gather(scatter(weights, None, index, EDGE, target, size), index, target)).to(scores.dtype)

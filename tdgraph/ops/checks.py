@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -33,6 +34,16 @@ def is_ordinary(values: Any, ptr: Any) -> bool:
 def is_first_derivative(grad: Tensor) -> bool:
     """Whether this is an eager backward pass that builds no graph."""
     return not (torch.is_grad_enabled() or is_traced(grad) or is_transformed() or is_batched(grad))
+
+
+def formula_gradients(formula: Callable[..., Tensor], inputs: Sequence[Any], grad: Tensor) -> list[Tensor | None]:
+    """For a backward pass that no kernel serves: the gradient of each of `inputs` that needs one."""
+    create_graph = torch.is_grad_enabled()
+    with torch.enable_grad():
+        aliases = [each if each is None else each.view_as(each) for each in inputs]  # or their hooks would run again
+        wanted = [at for at, each in enumerate(aliases) if each is not None and each.requires_grad]
+        found = torch.autograd.grad(formula(*aliases), [aliases[at] for at in wanted], grad, create_graph=create_graph)
+    return [found[wanted.index(at)] if at in wanted else None for at in range(len(inputs))]
 
 
 def needs_grad(x: Tensor) -> bool:

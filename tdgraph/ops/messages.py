@@ -54,6 +54,15 @@ def scatter(
     return _scatter(x, weight, index, source, target, size, "sum", *gate)
 
 
+def scatter_with_loops(x: Tensor, weight: Tensor | None, loops: Tensor, index: Tensor, source: int) -> Tensor:
+    """`scatter` among the rows of `x`, plus `loops * x`. `loops` is [rows or 1, 1]."""
+    is_learned = loops.requires_grad or (weight is not None and weight.requires_grad)
+    kernel = _has_kernel(x, weight) and not is_learned and kernels.eager_kernel("messages", x)
+    if kernel and not kernel.NEEDS_ADJACENCY and x.numel():
+        return _loop_eagerly(x, weight, loops, index, source, kernel)
+    return torch.addcmul(scatter(x, weight, index, source, 1 - source, x.shape[0]), loops, x)
+
+
 def gather(x: Tensor, index: Tensor, end: int) -> Tensor:
     """`x[index[end]]`, with a gradient that is the same on every run."""
     return scatter(x, None, index, end, EDGE, index.shape[1])
@@ -130,7 +139,8 @@ def _adjacency(index: Tensor, end: int, size: int) -> tuple[Tensor, Tensor]:
 
 
 @contextlib.contextmanager
-def _naming_the_edge(index: Tensor, operands: list[tuple[int, int]], gate: Gate) -> Iterator[None]:
+def naming_the_edge(index: Tensor, operands: list[tuple[int, int]], gate: Gate = _NO_GATE) -> Iterator[None]:
+    """Rewords a CPU kernel's error. Each operand is an end, and the rows that it may point to."""
     try:
         yield
     except IndexError:
@@ -151,7 +161,7 @@ def _scatter(
         return x.new_zeros(size, x.shape[1])
     kernel, gate, index = kernels.kernel_for("messages", x), Gate(a, b, edge, mode, end, slope), index.contiguous()
     if not kernel.NEEDS_ADJACENCY:
-        with _naming_the_edge(index, [(source, x.shape[0]), (target, size)], gate):
+        with naming_the_edge(index, [(source, x.shape[0]), (target, size)], gate):
             return kernel.scatter(x, weight, index, source, target, size, reduce, gate)
     adjacency = None if target == EDGE else _adjacency(index, target, size)
     out = kernel.scatter(x, weight, index, source, target, size, reduce, gate, adjacency, _LATE.flags(x.device))
@@ -167,7 +177,7 @@ def _dot(
         return x.new_zeros(index.shape[1], heads)
     kernel, gate, index = kernels.kernel_for("messages", x), Gate(a, b, edge, mode, end, slope), index.contiguous()
     if not kernel.NEEDS_ADJACENCY:
-        with _naming_the_edge(index, [(source, x.shape[0]), (target, y.shape[0])], gate):
+        with naming_the_edge(index, [(source, x.shape[0]), (target, y.shape[0])], gate):
             return kernel.dot(x, y, index, source, target, heads, gate)
     out = kernel.dot(x, y, index, source, target, heads, gate, _LATE.flags(x.device))
     _LATE.collect(x.device)
@@ -219,7 +229,21 @@ class _Dot(torch.autograd.Function):
     backward = staticmethod(_dot_backward)  # type: ignore[assignment]
 
 
-_scatter_eagerly, _dot_eagerly = bare_apply(_Scatter), bare_apply(_Dot)
+class _ScatterWithLoops(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Any, loops: Tensor, index: Tensor, source: int, kernel: Any) -> Tensor:
+        ctx.source, size = source, x.shape[0]
+        ctx.save_for_backward(weight, loops, index)
+        with naming_the_edge(index, [(0, size), (1, size)]):
+            return kernel.scatter(x, weight, index.contiguous(), source, 1 - source, size, "sum", _NO_GATE, loops)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+        weight, loops, index = ctx.saved_tensors
+        return scatter_with_loops(grad, weight, loops, index, 1 - ctx.source), *[None] * 5
+
+
+_scatter_eagerly, _dot_eagerly, _loop_eagerly = map(bare_apply, (_Scatter, _Dot, _ScatterWithLoops))
 scatter_op = torch.library.custom_op("tdgraph::scatter_messages", _scatter, mutates_args=())
 dot_op = torch.library.custom_op("tdgraph::dot_along_edges", _dot, mutates_args=())
 scatter_op.register_fake(lambda x, weight, index, source, target, size, *_: x.new_empty(size, x.shape[1]))

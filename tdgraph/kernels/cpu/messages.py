@@ -1,26 +1,32 @@
-"""ops/messages.py on the CPU: one loop over the edges as they come, since a graph's rows are in the cache anyway."""
+"""ops/messages.py on the CPU: one loop over the edges as they come, since a graph's rows are in the cache anyway.
+
+Each thread looks at all edges, and takes those that end in its own rows. So the thread count changes no bit.
+"""
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from typing import Any
 
-import numba
 import numpy as np
 from torch import Tensor
 
 from tdgraph.kernels.cpu.segment_loops import ZERO
-from tdgraph.kernels.cpu.tools import cast, inline, kernel, pointer, size_of
+from tdgraph.kernels.cpu.simd import LINE, add_line, dot_line
+from tdgraph.kernels.cpu.threads import run_threaded
+from tdgraph.kernels.cpu.tools import add_freely, cast, inline, kernel, pointer, size_of
 from tdgraph.kernels.edges import EDGE, EQUAL, OPEN, POSITIVE, Gate
 from tdgraph.kernels.memory import dense, empty
 from tdgraph.kernels.statistics import accumulator
 
 NEEDS_ADJACENCY = False
-_ABSENT = (0, 0)
+THREADED_VALUES = 1 << 18  # of all messages; below this, waking threads costs more than it saves
+_ABSENT, _BLOCK = (0, 0), 64
 
 
 @inline
-def _row(operand: Any, end: int, index: Any, count: int, edge: int, pitch: int) -> int:
+def edge_row(operand: Any, end: int, index: Any, count: int, edge: int, pitch: int) -> int:
     """The address of an edge's row. An operand is an address and a number of rows."""
     row = edge if end == EDGE else index[end * count + edge]
     if np.uint64(row) >= np.uint64(operand[1]):
@@ -33,8 +39,8 @@ def _gate_rows(mode: int, gate: Any, index: Any, count: int, edge: int, pitch: i
     (a, b, own, end, slope, blank), weight = gate, cast(1, zero)
     first = second = third = blank
     if mode != OPEN:
-        first = _row(a, end, index, count, edge, pitch)
-        second = _row(b, 1 - end, index, count, edge, pitch) if b[0] else blank
+        first = edge_row(a, end, index, count, edge, pitch)
+        second = edge_row(b, 1 - end, index, count, edge, pitch) if b[0] else blank
     if mode == POSITIVE and own[0]:
         third = own[0] + edge * pitch
     if mode == EQUAL and own[0]:
@@ -54,33 +60,43 @@ def _gated(mode: int, rows: Any, column: int, value: Any) -> Any:
     return value
 
 
-@numba.njit(fastmath={"reassoc", "contract"}, forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True)
-def _add(total: Any, value: Any) -> Any:
-    """In any order, so that a loop of these is vectorised. The order is still the same on every run."""
-    return total + value
-
-
 @functools.cache
 def _scatter(mode: int, reduce: str) -> Any:
     sign = {"sum": 0, "max": 1, "min": -1}[reduce]
 
     def scatter(
-        edges: Any, x: Any, out: Any, ends: Any, weights: int, heads: int, width: int, gate: Any, zero: Any
-    ) -> None:
+        edges: Any, x: Any, out: Any, ends: Any, weights: int, loops: Any, heads: int, width: int, gate: Any, zero: Any,
+        low: int, high: int,
+    ) -> None:  # fmt: skip
         index, count, pitch, span = pointer(edges[0], np.int64(0)), edges[1], width * size_of(zero), width // heads
-        is_reached, filled = np.zeros(out[1] if sign else 0, np.bool_), pointer(out[0], zero)
-        for at in range(out[1] * width):
+        low, high = low * _BLOCK, min(high * _BLOCK, out[1])
+        is_reached, filled = np.zeros(high - low if sign else 0, np.bool_), pointer(out[0] + low * pitch, zero)
+        for row in range(low, high if loops[0] else low):
+            own, totals = pointer(x[0] + row * pitch, zero), pointer(out[0] + row * pitch, zero)
+            factor = pointer(loops[0], zero)[row if loops[1] > 1 else 0]
+            for c in range(width):
+                totals[c] = own[c] * factor
+        for at in range(0 if loops[0] else (high - low) * width):
             filled[at] = cast(-sign * np.inf, zero) if sign else zero
+        in_lines = span - span % LINE if mode == OPEN and sign == 0 else 0
         for edge in range(count):
-            values = pointer(_row(x, ends[0], index, count, edge, pitch), zero)
-            totals = pointer(_row(out, ends[1], index, count, edge, pitch), zero)
+            totals = pointer(edge_row(out, ends[1], index, count, edge, pitch), zero)
+            row = edge if ends[1] == EDGE else index[ends[1] * count + edge]
+            if not low <= row < high:
+                continue
+            values = pointer(edge_row(x, ends[0], index, count, edge, pitch), zero)
+            if mode == OPEN and sign == 0 and width == 1:
+                totals[0] += values[0] * pointer(weights, zero)[edge] if weights else values[0]
+                continue
             rows = _gate_rows(mode, gate, index, count, edge, pitch, zero)
             if sign:
-                is_reached[edge if ends[1] == EDGE else index[ends[1] * count + edge]] = True
+                is_reached[row - low] = True
             for head in range(heads):
                 weight = pointer(weights, zero)[edge * heads + head] if weights else cast(1, zero)
-                for step in range(span):
-                    c = head * span + step
+                for line in range(in_lines // LINE):
+                    add_line(totals, values, head * span + line * LINE, weight)
+                for step in range(span - in_lines):
+                    c = head * span + in_lines + step
                     value = _gated(mode, rows, c, values[c] * weight)
                     if sign:
                         wins = (value > totals[c] if sign > 0 else value < totals[c]) | (value != value)
@@ -91,30 +107,46 @@ def _scatter(mode: int, reduce: str) -> Any:
             for c in range(0 if is_reached[row] else width):
                 filled[row * width + c] = zero
 
-    scatter.__qualname__ = f"scatter_{mode}_{reduce}"  # names its cache
+    scatter.__name__ = scatter.__qualname__ = f"scatter_{mode}_{reduce}"  # names its cache
     return kernel(scatter)
 
 
 @functools.cache
 def _dot(mode: int) -> Any:
-    def dot(edges: Any, x: Any, y: Any, ends: Any, out: int, heads: int, width: int, gate: Any, zero: Any) -> None:
+    def dot(
+        edges: Any, x: Any, y: Any, ends: Any, out: int, heads: int, width: int, gate: Any, zero: Any,
+        low: int, high: int,
+    ) -> None:  # fmt: skip
         index, count, pitch, span = pointer(edges[0], np.int64(0)), edges[1], width * size_of(zero), width // heads
-        for edge in range(count):
-            one = pointer(_row(x, ends[0], index, count, edge, pitch), zero)
-            other = pointer(_row(y, ends[1], index, count, edge, pitch), zero)
+        for edge in range(low * _BLOCK, min(high * _BLOCK, count)):
+            one = pointer(edge_row(x, ends[0], index, count, edge, pitch), zero)
+            other = pointer(edge_row(y, ends[1], index, count, edge, pitch), zero)
+            if mode == OPEN and span == LINE:
+                for head in range(heads):
+                    pointer(out, zero)[edge * heads + head] = dot_line(one, other, head * LINE)
+                continue
             rows = _gate_rows(mode, gate, index, count, edge, pitch, zero)
             for head in range(heads):
                 total = zero
                 for step in range(span):
                     c = head * span + step
-                    total = _add(total, _gated(mode, rows, c, one[c] * other[c]))
+                    total = add_freely(total, _gated(mode, rows, c, one[c] * other[c]))
                 pointer(out, zero)[edge * heads + head] = total
 
-    dot.__qualname__ = f"dot_{mode}"
+    dot.__name__ = dot.__qualname__ = f"dot_{mode}"
     return kernel(dot)
 
 
-def _operand(tensor: Tensor | None) -> tuple[int, int]:
+def _run(function: Any, rows: int, values: int, *args: Any) -> None:
+    """Threads take blocks of the result's rows. If one fails, a single thread goes again, and raises the error."""
+    blocks = -(-rows // _BLOCK) or 1
+    with contextlib.suppress(RuntimeError):
+        if values >= THREADED_VALUES and run_threaded(function, np.arange(blocks), blocks, *args):
+            return
+    function(*args, 0, blocks)
+
+
+def operand(tensor: Tensor | None) -> tuple[int, int]:
     return _ABSENT if tensor is None else (tensor.data_ptr(), tensor.shape[0])
 
 
@@ -123,30 +155,25 @@ def _prepared(like: Tensor, gate: Gate, *tensors: Tensor | None) -> tuple[list[A
     dtype = accumulator(like.dtype)
     ready = [each if each is None else dense(each, dtype) for each in (*tensors, gate.a, gate.b, gate.edge)]
     ready.append(like.new_zeros(like.shape[1], dtype=dtype) if gate.mode else None)
-    return ready, (*map(_operand, ready[-4:-1]), gate.end, gate.slope, _operand(ready[-1])[0])
+    return ready, (*map(operand, ready[-4:-1]), gate.end, gate.slope, operand(ready[-1])[0])
 
 
 def scatter(
-    x: Tensor,
-    weight: Tensor | None,
-    index: Tensor,
-    source: int,
-    target: int,
-    size: int,
-    reduce: str,
-    gate: Gate,
-    *_: Any,
-) -> Tensor:
-    (values, weights, *_alive), numbers = _prepared(x, gate, x, weight)
+    x: Tensor, weight: Tensor | None, index: Tensor, source: int, target: int, size: int, reduce: str, gate: Gate,
+    loops: Tensor | None = None,
+) -> Tensor:  # fmt: skip
+    """With `loops` [size or 1, 1], a sum starts from `loops * x`."""
+    (values, weights, loops, *_alive), numbers = _prepared(x, gate, x, weight, loops)
     out, heads = empty((size, x.shape[1]), values.dtype), 1 if weight is None else weight.shape[1]
-    operands = (index.data_ptr(), index.shape[1]), _operand(values), _operand(out), (source, target)
-    _scatter(gate.mode, reduce)(*operands, _operand(weights)[0], heads, x.shape[1], numbers, ZERO[values.dtype])
+    operands = (index.data_ptr(), index.shape[1]), operand(values), operand(out), (source, target)
+    rest = operand(weights)[0], operand(loops), heads, x.shape[1], numbers, ZERO[values.dtype]
+    _run(_scatter(gate.mode, reduce), size, index.shape[1] * x.shape[1], *operands, *rest)
     return out if out.dtype is x.dtype else out.to(x.dtype)
 
 
-def dot(x: Tensor, y: Tensor, index: Tensor, source: int, target: int, heads: int, gate: Gate, *_: Any) -> Tensor:
+def dot(x: Tensor, y: Tensor, index: Tensor, source: int, target: int, heads: int, gate: Gate) -> Tensor:
     (one, other, *_alive), numbers = _prepared(x, gate, x, y)
-    out = empty((index.shape[1], heads), one.dtype)
-    operands = (index.data_ptr(), index.shape[1]), _operand(one), _operand(other), (source, target)
-    _dot(gate.mode)(*operands, out.data_ptr(), heads, x.shape[1], numbers, ZERO[one.dtype])
+    count, out = index.shape[1], empty((index.shape[1], heads), one.dtype)
+    operands = (index.data_ptr(), count), operand(one), operand(other), (source, target), out.data_ptr()
+    _run(_dot(gate.mode), count, count * x.shape[1], *operands, heads, x.shape[1], numbers, ZERO[one.dtype])
     return out if out.dtype is x.dtype else out.to(x.dtype)

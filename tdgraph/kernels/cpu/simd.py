@@ -1,4 +1,4 @@
-"""RUN values as one vector. LLVM does not vectorise a loop that is as short as a small graph."""
+"""RUN or LINE values as one vector. LLVM does not vectorise a loop that is as short as a small graph."""
 
 from __future__ import annotations
 
@@ -7,9 +7,12 @@ from typing import Any
 
 from llvmlite import ir
 from numba import types
+from numba.core import cgutils
 from numba.extending import intrinsic, models, register_model
 
 RUN = 32
+LINE = 16  # a shorter vector, as wide as a head of attention often is
+LINES = 4  # the rows of a block in `add_product`
 _INDEX = ir.IntType(32)
 
 
@@ -18,9 +21,17 @@ def _lanes(numbers: Iterable[int]) -> Any:
     return ir.Constant(ir.VectorType(_INDEX, len(numbers)), numbers)
 
 
-def _splat(builder: Any, value: Any) -> Any:
+def _splat(builder: Any, value: Any, count: int = RUN) -> Any:
     one = builder.insert_element(ir.Constant(ir.VectorType(value.type, 1), None), value, _INDEX(0))
-    return builder.shuffle_vector(one, one, _lanes([0] * RUN))
+    return builder.shuffle_vector(one, one, _lanes([0] * count))
+
+
+def _total(builder: Any, vector: Any) -> Any:
+    while half := vector.type.count // 2:
+        vector = builder.fadd(
+            *(builder.shuffle_vector(vector, vector, _lanes(range(at, at + half))) for at in (0, half))
+        )
+    return builder.extract_element(vector, _INDEX(0))
 
 
 class _Run(types.Type):  # type: ignore[misc]
@@ -100,14 +111,72 @@ def sum_run(context: Any, items: Any, count: Any) -> Any:
         zeros = _splat(builder, context.get_constant(items.dtype, 0))
         wanted = builder.icmp_signed("<", _lanes(range(RUN)), _splat(builder, builder.trunc(args[1], _INDEX)))
         loaded = _load(builder, args[0], zeros.type)
-        vector = builder.select(wanted, loaded, zeros)
-        while half := vector.type.count // 2:
-            vector = builder.fadd(
-                *(builder.shuffle_vector(vector, vector, _lanes(range(at, at + half))) for at in (0, half))
-            )
-        return builder.extract_element(vector, _INDEX(0))
+        return _total(builder, builder.select(wanted, loaded, zeros))
 
     return items.dtype(items, types.int64), generate
+
+
+def _line(builder: Any, items: Any, at: Any, kind: Any) -> Any:
+    return builder.bitcast(builder.gep(items, [at]), kind.as_pointer())
+
+
+def _fused(builder: Any, total: Any, one: Any, other: Any) -> Any:
+    return builder.fadd(total, builder.fmul(one, other, flags=["contract"]), flags=["contract"])
+
+
+@intrinsic
+def add_line(context: Any, totals: Any, items: Any, at: Any, factor: Any) -> Any:
+    """totals[at : at + LINE] += items[at : at + LINE] * factor"""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        factors = _splat(builder, args[3], LINE)
+        target, source = (_line(builder, each, args[2], factors.type) for each in args[:2])
+        total, values = (_load(builder, each, factors.type) for each in (target, source))
+        builder.store(_fused(builder, total, values, factors), target, align=1)
+
+    return types.void(totals, items, types.int64, items.dtype), generate
+
+
+@intrinsic
+def dot_line(context: Any, one: Any, other: Any, at: Any) -> Any:
+    """The sum of one[at : at + LINE] * other[at : at + LINE]"""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        kind = ir.VectorType(context.get_value_type(one.dtype), LINE)
+        lines = (_load(builder, builder.gep(each, [args[2]]), kind) for each in args[:2])
+        return _total(builder, builder.fmul(*lines))
+
+    return one.dtype(one, other, types.int64), generate
+
+
+@intrinsic
+def add_product(context: Any, items: Any, c: Any, a: Any, b: Any, depth: Any) -> Any:
+    """c[:LINES, :LINE] += a[:LINES, :depth] @ b[:depth, :LINE], in registers.
+
+    Each matrix lies within `items`, and is its start and the step between its rows; `a` also has that of its columns.
+    """
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        scalar = context.get_value_type(items.dtype)
+        kind, (c, a, b) = ir.VectorType(scalar, LINE), (cgutils.unpack_tuple(builder, each) for each in args[1:4])
+
+        def row(matrix: Any, number: Any) -> Any:
+            return builder.add(matrix[0], builder.mul(matrix[1], number))
+
+        numbers = [args[4].type(each) for each in range(LINES)]
+        targets = [_line(builder, args[0], row(c, each), kind) for each in numbers]
+        totals = [cgutils.alloca_once_value(builder, _load(builder, each, kind)) for each in targets]
+        with cgutils.for_range(builder, args[4]) as loop:
+            line = _load(builder, builder.gep(args[0], [row(b, loop.index)]), kind)
+            for number, total in zip(numbers, totals):
+                place = builder.gep(args[0], [builder.add(row(a, number), builder.mul(a[2], loop.index))])
+                factors = _splat(builder, builder.load(place, typ=scalar), LINE)
+                builder.store(_fused(builder, builder.load(total), factors, line), total)
+        for total, target in zip(totals, targets):
+            builder.store(builder.load(total), target, align=1)
+
+    pair, triple = types.UniTuple(types.int64, 2), types.UniTuple(types.int64, 3)
+    return types.void(items, pair, triple, pair, types.int64), generate
 
 
 @intrinsic

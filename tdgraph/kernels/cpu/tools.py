@@ -54,6 +54,12 @@ def kernel(function: Callable[..., Any]) -> Any:
     return call
 
 
+@numba.njit(**{**_HELPER, "fastmath": {"reassoc", "contract"}})
+def add_freely(total: Any, value: Any) -> Any:
+    """In any order, so that a loop of these is vectorised. The order is still the same on every run."""
+    return total + value
+
+
 @intrinsic
 def pointer(context: Any, address: Any, like: Any) -> Any:
     """`address` as a pointer to values of the type of `like`."""

@@ -1,0 +1,107 @@
+"""ops/edge_softmax.py on the CPU. The terms of a score are taken at the ends 0, 1 and EDGE, and some are absent."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from tdgraph.kernels.cpu.messages import edge_row, operand
+from tdgraph.kernels.cpu.segment_loops import ZERO
+from tdgraph.kernels.cpu.tools import cast, exp, inline, kernel, pointer, size_of
+from tdgraph.kernels.edges import EDGE
+from tdgraph.kernels.memory import dense
+
+
+@inline
+def _rows(terms: Any, index: Any, count: int, edge: int, pitch: int, blank: int, zero: Any) -> Any:
+    first = edge_row(terms[0], 0, index, count, edge, pitch) if terms[0][0] else blank
+    second = edge_row(terms[1], 1, index, count, edge, pitch) if terms[1][0] else blank
+    own = terms[EDGE][0] + edge * pitch if terms[EDGE][0] else blank
+    return pointer(first, zero), pointer(second, zero), pointer(own, zero)
+
+
+@kernel
+def _forward(
+    edges: Any, terms: Any, out: int, spare: Any, target: int, heads: int, slope: float, replaced: int, zero: Any
+) -> None:
+    """`spare` is zeros: a row for each target's maximum, one for each target's sum, and a blank one."""
+    index, count, pitch, weights = pointer(edges[0], np.int64(0)), edges[1], heads * size_of(zero), pointer(out, zero)
+    tops, totals, blank = (
+        pointer(spare[0], zero),
+        pointer(spare[0] + spare[1] * pitch, zero),
+        spare[0] + 2 * spare[1] * pitch,
+    )
+    leak, least = cast(slope, zero), cast(-np.inf, zero)
+    for at in range(spare[1] * heads):
+        tops[at] = least
+    for edge in range(count):
+        first, second, own = _rows(terms, index, count, edge, pitch, blank, zero)
+        top = pointer(edge_row(spare, target, index, count, edge, pitch), zero)
+        is_replaced = edge < replaced and index[edge] == index[count + edge]
+        for head in range(heads):
+            score = first[head] + second[head] + own[head]
+            score = least if is_replaced else score * (leak if score <= 0 else cast(1, zero))
+            weights[edge * heads + head], top[head] = score, score if score > top[head] else top[head]
+    for edge in range(count):
+        row = index[target * count + edge] * heads
+        for head in range(heads):
+            weights[edge * heads + head] -= tops[row + head]
+    for at in range(count * heads):
+        weights[at] = exp(weights[at])
+    for edge in range(count):
+        row = index[target * count + edge] * heads
+        for head in range(heads):
+            totals[row + head] += weights[edge * heads + head]
+    for at in range(spare[1] * heads):
+        totals[at] = cast(1, zero) / totals[at]
+    for edge in range(count):
+        row = index[target * count + edge] * heads
+        for head in range(heads):
+            weights[edge * heads + head] *= totals[row + head]
+
+
+@kernel
+def _backward(
+    edges: Any, terms: Any, outs: Any, given: Any, spare: Any, target: int, heads: int, slope: float, zero: Any
+) -> None:
+    """`outs` and `spare` are zeros. The latter has a row for each target, a blank one, and one for absent terms."""
+    index, count, pitch = pointer(edges[0], np.int64(0)), edges[1], heads * size_of(zero)
+    weights, grad, blank = pointer(given[0], zero), pointer(given[1], zero), spare[0] + spare[1] * pitch
+    for edge in range(count):
+        mean = pointer(edge_row(spare, target, index, count, edge, pitch), zero)
+        for head in range(heads):
+            mean[head] += weights[edge * heads + head] * grad[edge * heads + head]
+    for edge in range(count):
+        mean = pointer(edge_row(spare, target, index, count, edge, pitch), zero)
+        first, second, own = _rows(terms, index, count, edge, pitch, blank, zero)
+        to_first, to_second, to_own = _rows(outs, index, count, edge, pitch, blank + pitch, zero)
+        for head in range(heads):
+            value = weights[edge * heads + head] * (grad[edge * heads + head] - mean[head])
+            value *= cast(slope if first[head] + second[head] + own[head] <= 0 else 1.0, zero)
+            to_first[head] += value
+            to_second[head] += value
+            to_own[head] = value
+
+
+def forward(terms: Sequence[Any], index: Tensor, target: int, size: int, slope: float, replaced: int) -> Tensor:
+    terms, index = [each if each is None else dense(each) for each in terms], index.contiguous()
+    like = next(each for each in terms if each is not None)
+    out, spare = like.new_empty(index.shape[1], like.shape[1]), like.new_zeros(2 * size + 1, like.shape[1])
+    tensors = (index.data_ptr(), index.shape[1]), tuple(map(operand, terms)), out.data_ptr(), (spare.data_ptr(), size)
+    _forward(*tensors, target, like.shape[1], slope, replaced, ZERO[like.dtype])
+    return out
+
+
+def backward(
+    terms: Sequence[Any], index: Tensor, target: int, size: int, slope: float, weights: Tensor, grad: Tensor
+) -> list[Tensor | None]:
+    *terms, index, weights, grad = (each if each is None else dense(each) for each in (*terms, index, weights, grad))
+    outs = [each if each is None else each.new_zeros(each.shape) for each in terms]
+    spare = grad.new_zeros(size + 2, grad.shape[1])
+    tensors = tuple(map(operand, terms)), tuple(map(operand, outs)), (weights.data_ptr(), grad.data_ptr())
+    rest = (spare.data_ptr(), size), target, grad.shape[1], slope, ZERO[grad.dtype]
+    _backward((index.data_ptr(), index.shape[1]), *tensors, *rest)
+    return outs
