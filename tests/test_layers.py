@@ -14,7 +14,7 @@ from torch_geometric import nn as pyg
 
 import tdgraph.nn as fused
 from tdgraph.nn import explain, fuse
-from tdgraph.ops import derived
+from tdgraph.ops import aggregate, derived
 from tests.graphs import random_edges
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -86,8 +86,8 @@ def inputs(given, device="cpu", hub=40):
     return [x, index, *[values(index.shape[1], 4)] * ("attr" in given), *[values(index.shape[1])] * ("weight" in given)]
 
 
-def derivatives(layer, x, index, *rest):
-    leaves = [*(x if isinstance(x, tuple) else [x]), *rest, *layer.parameters()]
+def derivatives(layer, x, index, *rest, owner=None):
+    leaves = [*(x if isinstance(x, tuple) else [x]), *rest, *(owner or layer).parameters()]
     out = layer(x, index, *rest)
     first = torch.autograd.grad(out.sin().sum(), leaves, create_graph=True, materialize_grads=True)
     return out, first, torch.autograd.grad(sum(each.square().sum() for each in first), leaves, materialize_grads=True)
@@ -298,3 +298,49 @@ def test_within_containers():
         model.load_state_dict(ours.state_dict())
         assert_close(got, model(*arguments))
         assert "not fused" not in explain(ours)
+
+
+@pytest.mark.parametrize("name", ["GINConv", "GCNConv", "GATConv", "TransformerConv"])
+@pytest.mark.parametrize(("heads", "width"), [(2, 16), (2, 32), (1, 19)])
+def test_first_derivatives_on_threads(name, heads, width):
+    """The kernels that only a plain backward pass takes. The number of threads changes no bit of a sum."""
+    options = {"heads": heads} if name in ("GATConv", "TransformerConv") else {}
+    theirs = (
+        pyg.GINConv(nn.Identity(), 0.5) if name == "GINConv" else getattr(pyg, name)(width, width, **options)
+    ).double()
+    x, index = torch.randn(700, width).double().requires_grad_(), random_edges(20_000, 700)
+    ours, before = fuse(copy.deepcopy(theirs)), torch.get_num_threads()
+    try:
+        torch.set_num_threads(3)
+        results = [
+            (out := each(x, index), torch.autograd.grad(out.sin().sum(), [x, *each.parameters()]))
+            for each in (ours, theirs)
+        ]
+        threaded = aggregate(x, index)
+        with pytest.raises(IndexError, match="holds 700 at edge"):
+            ours(x, index + 1)
+        torch.set_num_threads(1)
+        assert aggregate(x, index).equal(threaded)
+    finally:
+        torch.set_num_threads(before)
+    assert_close(*results)
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"norm": "layer_norm", "attn_kwargs": {"bias": False}}, {"norm": None, "conv": None}], ids=str
+)
+def test_gps(options):
+    theirs = pyg.GPSConv(4, **{"conv": pyg.GCNConv(4, 4), "heads": 2, **options}).double()
+    ours, (x, index), batch = fuse(copy.deepcopy(theirs)), inputs(""), torch.tensor([0, 0, 0, 2, 3, 3, 3, 3])
+    assert type(ours) is fused.GPSConv and "not fused" not in explain(ours)
+    for given in (batch, None):
+        with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
+            expected = derivatives(lambda *own, given=given: theirs(*own, given), x, index, owner=theirs)
+        assert_close(derivatives(lambda *own, given=given: ours(*own, given), x, index, owner=ours), expected)
+    assert_close(ours.state_dict(), theirs.state_dict())
+    with pytest.raises(ValueError, match="sorted"):
+        ours(x, index, batch.flip(0))
+    if "norm" not in options:
+        torch.compiler.reset()
+        assert_close(torch.compile(ours, fullgraph=True, backend="aot_eager")(x, index, batch), theirs(x, index, batch))
+        assert "PerformerAttention" in explain(fused.GPSConv(4, None, attn_type="performer"))

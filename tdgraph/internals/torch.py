@@ -125,3 +125,7 @@ def is_within_export() -> bool:
 def unwatched(tensor: Tensor) -> Tensor:
     """A differentiable alias that does not count writes to `tensor`, for a backward pass that needs only its shape."""
     return torch.ops.aten._unsafe_view.default(tensor, tensor.shape)
+
+
+def has_forward_hooks(module: torch.nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks)

@@ -5,14 +5,16 @@ from __future__ import annotations
 from typing import TypeVar
 
 import torch
+from torch_geometric.nn import GPSConv as PlainGPSConv
 from torch_geometric.nn import MessagePassing
 
 from tdgraph.nn.attention import GATConv, GATv2Conv, TransformerConv
 from tdgraph.nn.conv import GCNConv, GINConv, GINEConv, GraphConv, SAGEConv
 from tdgraph.nn.fused import Fused
+from tdgraph.nn.gps import GPSConv
 
 Model = TypeVar("Model", bound=torch.nn.Module)
-_LAYERS = (GATConv, GATv2Conv, GCNConv, GINConv, GINEConv, GraphConv, SAGEConv, TransformerConv)
+_LAYERS = (GATConv, GATv2Conv, GCNConv, GINConv, GINEConv, GPSConv, GraphConv, SAGEConv, TransformerConv)
 _FUSED = {layer._plain: layer for layer in _LAYERS}
 
 
@@ -36,9 +38,9 @@ def explain(model: torch.nn.Module) -> str:
     """A line for each message passing layer of `model`: whether it is fused, and if not, why."""
     lines = []
     for name, layer in model.named_modules():
-        if not isinstance(layer, MessagePassing):
+        if not isinstance(layer, (MessagePassing, PlainGPSConv)):
             continue
-        if isinstance(layer, Fused):
+        if isinstance(layer, (Fused, GPSConv)):
             reason = layer._why_not()
         elif type(layer) in _FUSED:
             reason = "fuse() has not been called"

@@ -6,8 +6,9 @@ Both share one backward function, which differentiates the formula under `create
 """
 
 from tdgraph.ops.aggregation import aggregate
+from tdgraph.ops.attention import segment_attention
 from tdgraph.ops.broadcast import segment_broadcast
 from tdgraph.ops.reduce import segment_reduce
 from tdgraph.ops.softmax import segment_softmax
 
-__all__ = ["aggregate", "segment_broadcast", "segment_reduce", "segment_softmax"]
+__all__ = ["aggregate", "segment_attention", "segment_broadcast", "segment_reduce", "segment_softmax"]

@@ -32,17 +32,21 @@ def _checked(index: Tensor) -> Tensor:
 
 def _survey(index: Tensor, size: int | None) -> tuple[int, bool]:
     """The number of groups, and whether the rows are in their order. On a GPU this waits for the device."""
-    size = size if size is None else int(size)  # often `batch.max() + 1`
     if not len(index):
-        return size or 0, True
+        return _fitting(0, -1, size), True
     if kernel := kernels.eager_kernel("index", index):
         low, high, ordered = kernel.survey(index.numpy())
     else:
         low, high, ordered = torch.stack([*index.aminmax(), (index[1:] >= index[:-1]).all()]).tolist()
+    return _fitting(low, high, size), bool(ordered)
+
+
+def _fitting(low: int, high: int, size: int | None) -> int:
+    size = size if size is None else int(size)  # often `batch.max() + 1`
     if low < 0 or (size is not None and high >= size):
         limit = "is negative" if low < 0 else f"does not fit the size {size}"
         raise IndexError(f"The index holds {low if low < 0 else high}, which {limit}")
-    return high + 1 if size is None else size, bool(ordered)
+    return high + 1 if size is None else size
 
 
 def _offsets(ordered: Tensor, size: int) -> Tensor:
@@ -54,6 +58,8 @@ def _offsets(ordered: Tensor, size: int) -> Tensor:
 def group(index: Tensor, size: int | None) -> Groups:
     """index: [N], in any order. With `size`, a traced or captured call reads nothing on the host."""
     index = _checked(index)
+    if (ptr := offsets_if_sorted(index, size)) is not None:
+        return Groups(ptr, None)
     capturing = index.is_cuda and not is_traced(index) and torch.cuda.is_current_stream_capturing()
     if is_traced(index) or capturing or index.is_meta:
         size = (int(index.max()) + 1 if index.numel() else 0) if size is None else size
@@ -76,8 +82,9 @@ def index_rows(index: Tensor, size: int | None) -> IndexRows:
 
 def offsets_if_sorted(index: Tensor, size: int | None) -> Tensor | None:
     """The offsets of a CPU index that never decreases, if the numba kernels would serve them."""
-    if not kernels.eager_kernel("index", index):
+    if not (kernel := kernels.eager_kernel("index", index)):
         return None
-    index = _checked(index)
-    size, ordered = _survey(index, size)
-    return _offsets(index, size) if ordered else None
+    values = _checked(index).numpy()
+    low, high, ordered = kernel.survey(values) if len(values) else (0, -1, True)
+    size = _fitting(low, high, size)
+    return torch.from_numpy(kernel.sorted_offsets(values, size)) if ordered else None

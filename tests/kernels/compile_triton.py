@@ -82,6 +82,9 @@ def compile_messages():
     ]:
         kernels.scatter(values, weight, index, 0, target, 9, reduce, gate, index.unbind(), index[0])
     kernels.dot(x, x, index, edges.EDGE, 1, 4, positive, index[0])
+    for q in (x.view(9, 4, 16), x.view(9, 1, 64).bfloat16()):
+        load("triton", "attention").forward(q, q, q, index[0], index[0, 0], 0.1, 0.5)
+        load("triton", "attention").backward(q, q, q, q, index[0], index[0, 0], 0.1, 0.5)
 
 
 if __name__ == "__main__":

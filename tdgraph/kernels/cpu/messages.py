@@ -13,7 +13,7 @@ import numpy as np
 from torch import Tensor
 
 from tdgraph.kernels.cpu.segment_loops import ZERO
-from tdgraph.kernels.cpu.simd import LINE, add_line, dot_line
+from tdgraph.kernels.cpu.simd import LINE, add_line, dot_line, scale_line
 from tdgraph.kernels.cpu.threads import run_threaded
 from tdgraph.kernels.cpu.tools import add_freely, cast, inline, kernel, pointer, size_of
 from tdgraph.kernels.edges import EDGE, EQUAL, OPEN, POSITIVE, Gate
@@ -60,6 +60,24 @@ def _gated(mode: int, rows: Any, column: int, value: Any) -> Any:
     return value
 
 
+@inline
+def _add_messages(given: Any, heads: int, lines: int) -> None:
+    """A sum with no gate, in which a head is so many vectors wide. With none, it is one value."""
+    edges, x, out, ends, weights, zero, low, high = given
+    index, count, pitch = pointer(edges[0], np.int64(0)), edges[1], max(heads * lines * LINE, 1) * size_of(zero)
+    for edge in range(count):
+        address = edge_row(out, ends[1], index, count, edge, pitch)
+        if not low * pitch <= address - out[0] < high * pitch:
+            continue
+        totals, values = pointer(address, zero), pointer(edge_row(x, ends[0], index, count, edge, pitch), zero)
+        for head in range(heads):
+            weight = pointer(weights, zero)[edge * heads + head] if weights else cast(1, zero)
+            if not lines:
+                totals[0] += values[0] * weight
+            for line in range(lines):
+                add_line(totals, values, (head * lines + line) * LINE, weight)
+
+
 @functools.cache
 def _scatter(mode: int, reduce: str) -> Any:
     sign = {"sum": 0, "max": 1, "min": -1}[reduce]
@@ -74,29 +92,36 @@ def _scatter(mode: int, reduce: str) -> Any:
         for row in range(low, high if loops[0] else low):
             own, totals = pointer(x[0] + row * pitch, zero), pointer(out[0] + row * pitch, zero)
             factor = pointer(loops[0], zero)[row if loops[1] > 1 else 0]
-            for c in range(width):
+            for line in range(width // LINE):
+                scale_line(totals, own, line * LINE, factor)
+            for c in range(width - width % LINE, width):
                 totals[c] = own[c] * factor
         for at in range(0 if loops[0] else (high - low) * width):
             filled[at] = cast(-sign * np.inf, zero) if sign else zero
-        in_lines = span - span % LINE if mode == OPEN and sign == 0 else 0
+        if mode == OPEN and sign == 0 and (width == 1 or span % LINE == 0):
+            given = edges, x, out, ends, weights, zero, low, high
+            if width == 1:  # constants remove the loops that they bound
+                _add_messages(given, 1, 0)
+            elif span == LINE:
+                _add_messages(given, heads, 1)
+            elif heads == 1:
+                _add_messages(given, 1, span // LINE)
+            else:
+                _add_messages(given, heads, span // LINE)
+            return
         for edge in range(count):
             totals = pointer(edge_row(out, ends[1], index, count, edge, pitch), zero)
             row = edge if ends[1] == EDGE else index[ends[1] * count + edge]
             if not low <= row < high:
                 continue
             values = pointer(edge_row(x, ends[0], index, count, edge, pitch), zero)
-            if mode == OPEN and sign == 0 and width == 1:
-                totals[0] += values[0] * pointer(weights, zero)[edge] if weights else values[0]
-                continue
             rows = _gate_rows(mode, gate, index, count, edge, pitch, zero)
             if sign:
                 is_reached[row - low] = True
             for head in range(heads):
                 weight = pointer(weights, zero)[edge * heads + head] if weights else cast(1, zero)
-                for line in range(in_lines // LINE):
-                    add_line(totals, values, head * span + line * LINE, weight)
-                for step in range(span - in_lines):
-                    c = head * span + in_lines + step
+                for step in range(span):
+                    c = head * span + step
                     value = _gated(mode, rows, c, values[c] * weight)
                     if sign:
                         wins = (value > totals[c] if sign > 0 else value < totals[c]) | (value != value)

@@ -384,7 +384,7 @@ def _extremes_backward(flag: bool, ptr: Any, low: int, high: int, width: int, at
                     out[r * width + c] /= ties[c]
 
 
-_SUMS = SegmentLoop(_sums, fills_rows=False), SegmentLoop(_sums_backward, fills_rows=True)
+_SUMS = SegmentLoop(_sums, fills_rows=False, is_light=True), SegmentLoop(_sums_backward, fills_rows=True, is_light=True)
 _EXTREMES = SegmentLoop(_extremes, fills_rows=False), SegmentLoop(_extremes_backward, fills_rows=True)
 # The loops of the forward and the backward pass, and their flag.
 _LOOPS: dict[tuple[str, ...], Any] = {

@@ -176,10 +176,14 @@ def _over_range(loop: Callable[..., None], fills_rows: bool) -> Any:
 
 
 class SegmentLoop:
-    """A loop, compiled at its first call. Its result is [N, F] if it `fills_rows`, and else [B, F]."""
+    """A loop, compiled at its first call. Its result is [N, F] if it `fills_rows`, and else [B, F].
 
-    def __init__(self, loop: Callable[..., None], fills_rows: bool) -> None:
+    A loop that `is_light` does so little with a value that threads pay only on a larger input.
+    """
+
+    def __init__(self, loop: Callable[..., None], fills_rows: bool, is_light: bool = False) -> None:
         self.kernel, self.fills_rows = _over_range(loop, fills_rows), fills_rows
+        self.threaded_elements = THREADED_ELEMENTS * (4 if is_light else 1)
 
     def run(
         self, flag: bool, ptr: Tensor, rows: int, x: Any, grad: Tensor | None = None, extremes: Tensor | None = None
@@ -196,7 +200,7 @@ class SegmentLoop:
             out.data_ptr(),
             0 if extremes is None else extremes.data_ptr(),
         )
-        if rows * width >= THREADED_ELEMENTS and torch.get_num_threads() > 1:
+        if rows * width >= self.threaded_elements and torch.get_num_threads() > 1:
             offsets = ptr.numpy()
             if run_threaded(self.kernel, offsets[:-1], offsets[-1], flag, (count, rows, width), tensors, ZERO[dtype]):
                 return out

@@ -26,11 +26,10 @@ def _splat(builder: Any, value: Any, count: int = RUN) -> Any:
     return builder.shuffle_vector(one, one, _lanes([0] * count))
 
 
-def _total(builder: Any, vector: Any) -> Any:
+def _total(builder: Any, vector: Any, join: Any = None) -> Any:
     while half := vector.type.count // 2:
-        vector = builder.fadd(
-            *(builder.shuffle_vector(vector, vector, _lanes(range(at, at + half))) for at in (0, half))
-        )
+        halves = (builder.shuffle_vector(vector, vector, _lanes(range(at, at + half))) for at in (0, half))
+        vector = (join or builder.fadd)(*halves)
     return builder.extract_element(vector, _INDEX(0))
 
 
@@ -138,6 +137,18 @@ def add_line(context: Any, totals: Any, items: Any, at: Any, factor: Any) -> Any
 
 
 @intrinsic
+def scale_line(context: Any, out: Any, items: Any, at: Any, factor: Any) -> Any:
+    """out[at : at + LINE] = items[at : at + LINE] * factor"""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        factors = _splat(builder, args[3], LINE)
+        target, source = (_line(builder, each, args[2], factors.type) for each in args[:2])
+        builder.store(builder.fmul(_load(builder, source, factors.type), factors), target, align=1)
+
+    return types.void(out, items, types.int64, items.dtype), generate
+
+
+@intrinsic
 def dot_line(context: Any, one: Any, other: Any, at: Any) -> Any:
     """The sum of one[at : at + LINE] * other[at : at + LINE]"""
 
@@ -147,6 +158,17 @@ def dot_line(context: Any, one: Any, other: Any, at: Any) -> Any:
         return _total(builder, builder.fmul(*lines))
 
     return one.dtype(one, other, types.int64), generate
+
+
+@intrinsic
+def max_line(context: Any, items: Any, at: Any) -> Any:
+    """The greatest of items[at : at + LINE]. It may miss a NaN."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        line = _load(builder, builder.gep(args[0], [args[1]]), ir.VectorType(context.get_value_type(items.dtype), LINE))
+        return _total(builder, line, lambda a, b: builder.select(builder.fcmp_ordered(">", a, b), a, b))
+
+    return items.dtype(items, types.int64), generate
 
 
 @intrinsic

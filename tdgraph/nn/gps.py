@@ -1,0 +1,67 @@
+"""`GPSConv`, whose attention needs no dense batch."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch_geometric import nn as pyg
+
+from tdgraph.internals.torch import assert_on_device, has_forward_hooks, is_traced
+from tdgraph.nn.fused import is_dense
+from tdgraph.ops.attention import segment_attention
+from tdgraph.ops.grouping import group
+
+
+def _offsets(batch: Tensor | None, x: Tensor) -> Tensor:
+    """A GPU is not asked for the number of graphs: there is a segment for each node, and the spare ones are empty."""
+    if batch is None:
+        return torch.arange(2, device=x.device) * x.shape[0]
+    if batch.shape != x.shape[:1]:
+        raise ValueError(f"'batch' has the shape {list(batch.shape)}, but there are {x.shape[0]} nodes")
+    if batch.is_cpu and not is_traced(batch):
+        ptr, order = group(batch, None)
+        if order is not None:
+            raise ValueError("'batch' must be sorted")
+        return ptr
+    steps = batch.diff(prepend=batch[:1])
+    assert_on_device((steps >= 0).all(), "'batch' must be sorted")
+    return torch.searchsorted((steps != 0).cumsum(0), torch.arange(x.shape[0] + 1, device=x.device))
+
+
+class GPSConv(pyg.GPSConv):
+    """PyG's `GPSConv`, on `ops.segment_attention`."""
+
+    _plain = pyg.GPSConv
+
+    def _why_not(self) -> str:
+        attention = self.attn
+        if type(attention) is not torch.nn.MultiheadAttention:
+            return f"its attention is {type(attention).__name__}"
+        if attention.in_proj_weight is None or attention.bias_k is not None or attention.add_zero_attn:
+            return "its attention has kdim, vdim, add_bias_kv or add_zero_attn"
+        return "its attention has hooks" if has_forward_hooks(attention) or "forward" in vars(attention) else ""
+
+    def forward(self, x: Tensor, edge_index: Any, batch: Tensor | None = None, **kwargs: Any) -> Tensor:
+        if self._why_not() or not is_dense(x, x, -1, -1):
+            return super().forward(x, edge_index, batch, **kwargs)
+
+        def normed(norm: Any, values: Tensor) -> Tensor:
+            return values if norm is None else norm(values, batch=batch) if self.norm_with_batch else norm(values)
+
+        def branch(norm: Any, change: Tensor) -> Tensor:
+            return normed(norm, x + F.dropout(change, self.dropout, self.training))
+
+        near = None if self.conv is None else branch(self.norm1, self.conv(x, edge_index, **kwargs))
+        out = branch(self.norm2, self._attend(x, _offsets(batch, x)))
+        out = out if near is None else near + out
+        return normed(self.norm3, out + self.mlp(out))
+
+    def _attend(self, x: Tensor, ptr: Tensor) -> Tensor:
+        own = self.attn
+        biases = [None] * 3 if own.in_proj_bias is None else own.in_proj_bias.chunk(3)
+        parts = (F.linear(x, *each) for each in zip(own.in_proj_weight.chunk(3), biases))
+        q, k, v = (each.unflatten(1, (own.num_heads, own.head_dim)) for each in parts)
+        return own.out_proj(segment_attention(q, k, v, ptr, own.dropout if own.training else 0.0).flatten(1))
