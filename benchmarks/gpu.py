@@ -1,4 +1,4 @@
-"""Pooling, loading and training on a CUDA device. Without `--root` it needs no data files."""
+"""Pooling, loading, training, neighbours and messages on a CUDA device. Without `--root` it needs no data files."""
 
 import dataclasses
 
@@ -7,7 +7,7 @@ import torch_geometric
 from torch_geometric.loader import DataLoader as PygLoader
 
 import tdgraph
-from benchmarks import pooling
+from benchmarks import messages, pooling
 from benchmarks.data import Datasets, offsets, sizes
 from benchmarks.loading import per_batch
 from benchmarks.neighbors import on_a_gpu
@@ -117,11 +117,12 @@ def training(datasets, settings, device):
 
 # Each part, the seconds of its process, and the limit for a contender in a row. The rest of five minutes is start-up.
 PARTS = {
-    "pooling": (against_peers, 95, 0.1),
-    "bandwidth": (bandwidth, 30, 0.1),
-    "loading": (loading, 45, 3),
-    "training": (training, 80, 4),
-    "neighbors": (on_a_gpu, 30, 0.5),
+    "pooling": (against_peers, 80, 0.1),
+    "bandwidth": (bandwidth, 25, 0.1),
+    "loading": (loading, 35, 3),
+    "training": (training, 65, 4),
+    "neighbors": (on_a_gpu, 25, 0.5),
+    "messages": (messages.against_pyg, 50, 0.1),
 }
 
 

@@ -7,18 +7,20 @@ import pytest
 import torch
 from torch_geometric.data import Data
 
-from benchmarks import gpu, pooling, timing
+from benchmarks import gpu, messages, pooling, timing
 from benchmarks.__main__ import main
 from benchmarks.data import Datasets, offsets
+from benchmarks.memory import peak_bytes
 from benchmarks.plot import plot
 from benchmarks.timing import Once, Settings, Skipped, Table, assert_same, seconds, within
+from tdgraph.kernels import memory
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_gpu_section(device, tmp_path):
     arguments = Datasets(None, quick=True), Settings(True, tmp_path, patience=100), device, torch.get_num_threads()
     tables = [gpu.measure(part, *arguments) for part in gpu.PARTS]
-    assert [len(table.rows) for table in tables] == [32, 8, 2, 2, 4]
+    assert [len(table.rows) for table in tables] == [32, 8, 2, 2, 4, 18]
     assert not any("skipped" in str(table) for table in tables)
     plot(tables, tmp_path / "results.png")
     assert (tmp_path / "results.png").read_bytes().startswith(b"\x89PNG")
@@ -122,6 +124,32 @@ def test_the_reference_is_pyg_s_on_long_segments_too(name):
     torch.testing.assert_close(pooling.reference(name, x, lengths), expected)
 
 
+@pytest.mark.parametrize("wrong", [lambda x: x * 1.01, lambda x: x + (x - x.detach())], ids=["value", "gradient"])
+def test_wrong_messages_are_not_timed(wrong, tmp_path):
+    ways = lambda index, x: x * 1, lambda index, x: wrong(x)
+    with pytest.raises(AssertionError, match="sum"):
+        messages.measure("sum", [(3, 2)], *ways, torch.zeros(2, 1), Settings(True, tmp_path))
+
+
+@pytest.mark.parametrize("size", [1024, memory.HUGE], ids=["from torch", "from NumPy"])
+def test_the_peak_is_of_new_tensors_that_live_together(size):
+    kept = []
+
+    def make():
+        return memory.empty((size,), torch.uint8)
+
+    def work():
+        kept.clear()
+        for _ in range(3):
+            make()
+        views = make()[:1], memory.zeros((size,), torch.uint8)[:1]
+        torch.empty(100, dtype=torch.uint8)
+        del views
+        kept.append(make())
+
+    assert [peak_bytes(work), peak_bytes(work), peak_bytes(lambda: None)] == [2 * size + 100, 2 * size + 100, 0]
+
+
 def test_rows_are_printed_as_they_come(capsys):
     table = Table("Title").add({"a": 1.0, "b": "x"})
     assert capsys.readouterr().out == f"\n{table}" == "\n### Title\n\n| a | b |\n| --- | --- |\n| 1.00 | x |\n"
@@ -156,4 +184,4 @@ def test_the_gpu_section_has_five_minutes_and_its_parts_run_alone(monkeypatch, t
     main(["gpu.loading", "--patience", "2", *options])
     assert budgets == {"gpu.loading": 2 * gpu.PARTS["loading"][1]}
     main(["gpu", *options])
-    assert len(budgets) == 5 and sum(budgets.values()) <= 280
+    assert len(budgets) == 6 and sum(budgets.values()) <= 280
