@@ -4,6 +4,7 @@ nav:
   - Tour: index.md
   - Moving from PyG and torch-scatter: migration.md
   - Fused layers: layers.md
+  - The whole step: training.md
   - Transforms: transforms.md
   - Neighbour search: neighbors.md
   - Which layout to use: layouts.md

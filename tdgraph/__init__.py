@@ -7,6 +7,7 @@ from tdgraph.batch import DatasetWriter
 from tdgraph.loading import BudgetSampler, DataLoader
 from tdgraph.ops.segments import Segments
 from tdgraph.packed.field import Field
+from tdgraph.training import TrainStep
 
 if TYPE_CHECKING:
     from tdgraph.interface import GraphBatch, collate
@@ -21,6 +22,7 @@ __all__ = [
     "Field",
     "GraphBatch",
     "Segments",
+    "TrainStep",
     "collate",
     "compat",
     "neighbors",

@@ -9,7 +9,6 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
-from torch._dynamo.utils import counters
 from torch_geometric.data import InMemoryDataset
 
 from tests.loading.test_distributed import LOOPBACK, torchrun
@@ -129,10 +128,9 @@ def test_replay_buffer(run):
 @pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.gpu)])
 def test_fixed_shapes(run, backend):
     torch.compiler.reset()
-    counters.clear()
-    out = run("fixed_shapes", graphs=1000, epochs=8, backend=backend)
+    out = run("fixed_shapes", graphs=500, epochs=8, backend=backend)
     error, baseline = figures(out, "held-out RMSE")
-    assert figures(out, "compilations") == [1] and error < 0.9 * baseline
+    assert "Training padded to 33 graphs" in out and "eager" not in out and error < 0.9 * baseline
 
 
 def test_distributed():

@@ -344,3 +344,23 @@ def test_gps(options):
         torch.compiler.reset()
         assert_close(torch.compile(ours, fullgraph=True, backend="aot_eager")(x, index, batch), theirs(x, index, batch))
         assert "PerformerAttention" in explain(fused.GPSConv(4, None, attn_type="performer"))
+
+
+def test_gps_with_a_residual_in_place_hooks_and_export():
+    theirs, (x, index) = pyg.GPSConv(4, None, heads=2).double().eval(), inputs("")
+    theirs.attn.out_proj.register_forward_hook(lambda *given: 2 * given[2])
+    ours, hidden = fuse(copy.deepcopy(theirs)), x * 1
+    hidden += ours(hidden, index)
+    assert_close(*(torch.autograd.grad(each.sin().sum(), x) for each in (hidden, x + theirs(x, index))))
+    assert_close(torch.export.export(ours, (x.detach(), index)).module()(x, index), theirs(x, index))
+    ours.attn.register_full_backward_hook(lambda *_: None)
+    assert "has hooks" in explain(ours)
+
+
+@pytest.mark.parametrize("name", ["GINConv", "GCNConv", "GATConv"])
+def test_a_propagate_of_the_instance(name):
+    theirs, (x, index) = make(pyg, name, {}), inputs("")
+    ours = fuse(copy.deepcopy(theirs))
+    for layer in (ours, theirs):
+        layer.propagate = lambda *args, plain=layer.propagate, **kwargs: 2 * plain(*args, **kwargs)
+    assert_close(ours(x, index), theirs(x, index))

@@ -15,7 +15,8 @@ LAYERS = [
     {"pyg", "disk"},
     {"batch"},
     {"transforms"},
-    {"loading", "compat"},
+    {"datasets"},
+    {"loading", "compat", "training"},
 ]
 DEPTH = {name: depth for depth, layer in enumerate(LAYERS) for name in layer}
 FILES = {path: ast.parse(path.read_text()) for path in ROOT.rglob("*.py") if path != ROOT / "__init__.py"}

@@ -45,6 +45,10 @@ def require_all() -> None:
 
 
 def _require_torch() -> None:
+    require("torch.optim.optimizer", "_global_optimizer_pre_hooks", "_global_optimizer_post_hooks")
+    require("torch.nn.modules.module", "_global_forward_pre_hooks", "_global_forward_hooks")
+    require("torch.utils._python_dispatch", "TorchDispatchMode")
+    require("torch.utils._pytree", "tree_flatten", "tree_unflatten")
     require("torch", "_C._are_functorch_transforms_active", "_C._functorch.is_legacy_batchedtensor", "_C._is_tracing")
     require("torch", "_C._len_torch_dispatch_stack", "_C._nn._parse_to", "_assert_async", "_check")
     require("torch", "Tensor._is_zerotensor", "Tensor._version", "UntypedStorage._new_shared", "ops.aten._unsafe_view")

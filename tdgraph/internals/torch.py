@@ -5,7 +5,8 @@ from __future__ import annotations
 import ctypes
 import sys
 import traceback
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -127,5 +128,22 @@ def unwatched(tensor: Tensor) -> Tensor:
     return torch.ops.aten._unsafe_view.default(tensor, tensor.shape)
 
 
-def has_forward_hooks(module: torch.nn.Module) -> bool:
-    return bool(module._forward_hooks or module._forward_pre_hooks)
+def has_hooks(module: torch.nn.Module) -> bool:
+    return bool(
+        module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
+    )
+
+
+def has_own_parameters(module: torch.nn.Module) -> bool:
+    return bool(module._parameters)
+
+
+@contextmanager
+def hooking_all_modules(before: Any, after: Any) -> Iterator[None]:
+    """Global forward hooks. torch's own functions give them new keys each time, for which it compiles again."""
+    hooks = torch.nn.modules.module
+    hooks._global_forward_pre_hooks[-1], hooks._global_forward_hooks[-1] = before, after
+    try:
+        yield
+    finally:
+        del hooks._global_forward_pre_hooks[-1], hooks._global_forward_hooks[-1]

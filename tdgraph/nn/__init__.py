@@ -4,6 +4,7 @@ from tdgraph.nn.attention import GATConv, GATv2Conv, TransformerConv
 from tdgraph.nn.conv import GCNConv, GINConv, GINEConv, GraphConv, SAGEConv
 from tdgraph.nn.fusing import explain, fuse
 from tdgraph.nn.gps import GPSConv
+from tdgraph.nn.padding import ignore_padding
 from tdgraph.nn.pool import Pool, global_add_pool, global_max_pool, global_mean_pool, softmax, to_dense_batch
 
 __all__ = [
@@ -22,6 +23,7 @@ __all__ = [
     "global_add_pool",
     "global_max_pool",
     "global_mean_pool",
+    "ignore_padding",
     "softmax",
     "to_dense_batch",
 ]

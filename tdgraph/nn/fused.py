@@ -77,7 +77,7 @@ class Fused:
         for name in _STEPS:
             if getattr(type(self), name) is not getattr(self._plain, name) or name in self.__dict__:
                 return f"it has its own {name}()"
-        if type(self).propagate is not Fused.propagate:
+        if getattr(self.propagate, "__func__", None) is not Fused.propagate:
             return "it has its own propagate()"
         if self._reduction() not in self._reductions:
             return f"its aggregation is {self.aggr_module}"

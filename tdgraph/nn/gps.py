@@ -9,8 +9,10 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch_geometric import nn as pyg
 
-from tdgraph.internals.torch import assert_on_device, has_forward_hooks, is_traced
+from tdgraph.internals.torch import assert_on_device, has_hooks, is_traced
 from tdgraph.nn.fused import is_dense
+from tdgraph.nn.masks import guarded, known_offsets
+from tdgraph.nn.pool import one_segment
 from tdgraph.ops.attention import segment_attention
 from tdgraph.ops.grouping import group
 
@@ -18,9 +20,11 @@ from tdgraph.ops.grouping import group
 def _offsets(batch: Tensor | None, x: Tensor) -> Tensor:
     """A GPU is not asked for the number of graphs: there is a segment for each node, and the spare ones are empty."""
     if batch is None:
-        return torch.arange(2, device=x.device) * x.shape[0]
+        return one_segment(x)
     if batch.shape != x.shape[:1]:
         raise ValueError(f"'batch' has the shape {list(batch.shape)}, but there are {x.shape[0]} nodes")
+    if (known := known_offsets(batch)) is not None:
+        return known.minimum(one_segment(x)[1])
     if batch.is_cpu and not is_traced(batch):
         ptr, order = group(batch, None)
         if order is not None:
@@ -42,7 +46,7 @@ class GPSConv(pyg.GPSConv):
             return f"its attention is {type(attention).__name__}"
         if attention.in_proj_weight is None or attention.bias_k is not None or attention.add_zero_attn:
             return "its attention has kdim, vdim, add_bias_kv or add_zero_attn"
-        return "its attention has hooks" if has_forward_hooks(attention) or "forward" in vars(attention) else ""
+        return "its attention has hooks" if has_hooks(attention) or "forward" in vars(attention) else ""
 
     def forward(self, x: Tensor, edge_index: Any, batch: Tensor | None = None, **kwargs: Any) -> Tensor:
         if self._why_not() or not is_dense(x, x, -1, -1):
@@ -60,8 +64,9 @@ class GPSConv(pyg.GPSConv):
         return normed(self.norm3, out + self.mlp(out))
 
     def _attend(self, x: Tensor, ptr: Tensor) -> Tensor:
-        own = self.attn
+        own, x = self.attn, guarded(x).clone()  # the backward pass needs it, and a residual may add to it in place
         biases = [None] * 3 if own.in_proj_bias is None else own.in_proj_bias.chunk(3)
         parts = (F.linear(x, *each) for each in zip(own.in_proj_weight.chunk(3), biases))
         q, k, v = (each.unflatten(1, (own.num_heads, own.head_dim)) for each in parts)
-        return own.out_proj(segment_attention(q, k, v, ptr, own.dropout if own.training else 0.0).flatten(1))
+        out = segment_attention(q, k, v, ptr, own.dropout if own.training else 0.0).flatten(1)
+        return guarded(F.linear(out, own.out_proj.weight, own.out_proj.bias))  # as in torch, no hook of it runs

@@ -15,6 +15,7 @@ from torch import Tensor
 from torch_geometric.nn.aggr import Aggregation
 
 from tdgraph.internals.torch import needs_plain_ops
+from tdgraph.nn.masks import known_offsets, real_rows
 from tdgraph.ops import tracing
 from tdgraph.ops.checks import as_segments
 from tdgraph.ops.grouping import Groups, group, index_rows
@@ -38,7 +39,15 @@ def _given(index: Tensor | None) -> Tensor:
 
 
 def _groups(index: Tensor | None, ptr: Tensor | None, size: int | None) -> Groups:
+    if ptr is None and (known := known_offsets(index)) is not None:
+        ptr = known if size is None or (isinstance(size, int) and size == known.shape[0] - 1) else None
     return group(_given(index), size) if ptr is None else Groups(ptr.reshape(-1), None)
+
+
+def one_segment(rows: Tensor) -> Tensor:
+    """The offsets of one graph that has all `rows`, but for padding."""
+    mask = real_rows(rows)
+    return torch.arange(2, device=rows.device) * (rows.shape[0] if mask is None else mask.sum())
 
 
 def _plain_groups(rows: Tensor, index: Tensor | None, ptr: Tensor | None, size: int | None) -> Rows:
@@ -66,7 +75,7 @@ def _global_pool(x: Tensor, batch: Tensor | None, size: int | None, name: str) -
         return _reduce(x, dim, batch, None, size, (name,))[0]
     if name == "max" and x.requires_grad and torch.is_grad_enabled():
         x = x.clone()  # the backward pass reads it, and here PyG lets the caller write to it
-    result = _reduce(x, dim, None, torch.arange(2, device=x.device) * x.shape[dim], None, (name,))[0]
+    result = _reduce(x, dim, None, one_segment(_rows(x, dim, None)), None, (name,))[0]
     return result if x.dim() <= 2 else result.squeeze(dim)
 
 
@@ -143,7 +152,7 @@ def to_dense_batch(
         lengths = ptr[1:] - ptr[:-1]
         max_num_nodes = tracing.greatest(lengths) if max_num_nodes is None else tracing.as_size(max_num_nodes)
     else:
-        ptr, order = group(batch, batch_size)
+        ptr, order = _groups(batch, None, batch_size)
         lengths = ptr.diff()
         if max_num_nodes is None:
             max_num_nodes = int(lengths.max()) if len(lengths) else 0
@@ -184,6 +193,10 @@ class Pool(Aggregation):  # type: ignore[misc]
         dim: int = -2,
         **kwargs: Any,
     ) -> Tensor:
+        if dim_size is None and ptr is None and index is None and real_rows(rows := _rows(x, dim, None)) is not None:
+            ptr = one_segment(rows)
+        if dim_size is None and ptr is None:
+            ptr = known_offsets(index)
         if dim_size is None and ptr is None and needs_plain_ops():  # PyG would fix the number of groups in a trace
             dim_size = 1 if index is None else tracing.group_count(index, None)
         return super().__call__(x, index, ptr, dim_size, dim, **kwargs)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from tdgraph import kernels
-from tdgraph.internals.torch import is_batched, is_traced, is_transformed, needs_plain_ops
+from tdgraph.internals.torch import assume, is_batched, is_traced, is_transformed, needs_plain_ops
 from tdgraph.kernels import draws
 from tdgraph.kernels.edges import EDGE
 from tdgraph.kernels.statistics import accumulator, check_offsets
@@ -44,10 +44,12 @@ def segment_attention(
     tensor([2., 2., 5.])
     """
     ptr, *_ = (as_segments(each, ptr)[1] for each in (q, k, v))
-    if q.dim() != 3 or v.dim() != 3 or q.shape != k.shape or q.shape[:2] != v.shape[:2]:
+    if q.dim() != 3 or v.dim() != 3 or q.shape != k.shape or q.shape[:2] != v.shape[:2] or not q.shape[1]:
         raise ValueError(f"q, k and v must be [rows, heads, width], not {[list(each.shape) for each in (q, k, v)]}")
     if not all(each.dtype in FLOATS for each in (q, k, v)):
         raise TypeError(f"q, k and v must be floating, not {[each.dtype for each in (q, k, v)]}")
+    if isinstance(scale, Tensor):
+        raise TypeError("scale must be a number. For a learned one, multiply q by it.")
     if not 0 <= dropout <= 1:
         raise ValueError(f"dropout must be between 0 and 1, not {dropout}")
     q, k, v = promoted(q, k, v)
@@ -61,13 +63,12 @@ def segment_attention(
 def _formula(q: Tensor, k: Tensor, v: Tensor, ptr: Tensor, seed: Tensor, dropout: float, scale: float) -> Tensor:
     """Message passing along an edge for each pair of rows. Their number is read on the host."""
     count, heads, dtype = q.shape[0], q.shape[1], v.dtype
-    if ptr.is_cpu and not (is_traced(ptr) or needs_plain_ops()):
-        check_offsets(ptr, count)
-    bounds = ptr.long().clamp(0, count).cummax(0)[0]
+    bounds = ptr.long() if ptr.is_cpu else ptr.long().clamp(0, count).cummax(0)[0]  # `owners` refuses bad ones there
     segment = owners(bounds, count)
     lengths = torch.cat([bounds.diff(), bounds.new_zeros(1)])[segment]
     query = torch.repeat_interleave(lengths)
     key = torch.arange(query.shape[0], device=q.device) + (bounds[segment] - lengths.cumsum(0) + lengths)[query]
+    assume(query.shape[0] >= 0)
     index, shape = torch.stack([key, query]), v.shape
     q, k, v = (each.flatten(1).to(accumulator(dtype)) for each in (q, k, v))
     weights = edge_softmax({EDGE: dot(k, q, index, 0, 1, heads) * scale}, index, 1, count)
@@ -85,6 +86,8 @@ def _kernel(q: Tensor, v: Tensor, ptr: Tensor) -> Any:
 
 @torch.library.custom_op("tdgraph::segment_attention", mutates_args=())
 def attention_op(q: Tensor, k: Tensor, v: Tensor, ptr: Tensor, seed: Tensor, dropout_p: float, scale: float) -> Tensor:
+    if ptr.is_cpu:
+        check_offsets(ptr, len(q))
     kernel = _kernel(q, v, ptr)
     return (kernel.forward if kernel else _formula)(q, k, v, ptr, seed, dropout_p, scale)
 
@@ -96,7 +99,7 @@ def attention_backward_op(
     if kernel := _kernel(q, v, ptr):
         return kernel.backward(grad, q, k, v, ptr, seed, dropout_p, scale)
     # Autograd is switched off within an operator, and `torch.func` is not.
-    pull = torch.func.vjp(lambda *own: _formula(*own, ptr, seed, dropout_p, scale), q, k, v)[1]  # type: ignore[misc]
+    pull = torch.func.vjp(lambda q, k, v: _formula(q, k, v, ptr, seed, dropout_p, scale), q, k, v)[1]
     return [each.contiguous() for each in pull(grad)]
 
 

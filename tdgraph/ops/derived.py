@@ -4,13 +4,15 @@ The rule: a value is used again only while its sources are the same objects, and
 been written since. torch counts each write to a tensor, and a kernel that fills an existing one must call
 `mark_written`. A source that is no tensor must never be written. Nothing is used again if a source cannot count its
 writes, as an inference tensor cannot, or while a CUDA graph is captured, which would then leave the work out.
+Only within `one_capture` is a value of the same capture used again.
 """
 
 from __future__ import annotations
 
+import contextlib
 import operator
 import weakref
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -26,6 +28,7 @@ class _Entry(NamedTuple):
     version: int
     sources: Sequence[Any]
     versions: list[int] | None  # of the sources that are tensors; None if the value may not be used again
+    scope: object
 
 
 def _versions(sources: Sequence[Any]) -> list[int] | None:
@@ -35,6 +38,23 @@ def _versions(sources: Sequence[Any]) -> list[int] | None:
 
 def _is_capturing(value: Tensor) -> bool:
     return value.is_cuda and torch.cuda.is_current_stream_capturing()
+
+
+_captures: list[object] = []
+
+
+@contextlib.contextmanager
+def one_capture() -> Iterator[None]:
+    """Says that all within the block is captured into one CUDA graph."""
+    _captures.append(object())
+    try:
+        yield
+    finally:
+        _captures.pop()
+
+
+def _scope(value: Tensor) -> object:
+    return None if not _is_capturing(value) else _captures[-1] if _captures else object()
 
 
 class Derived(dict[Hashable, _Entry]):
@@ -51,7 +71,7 @@ class Derived(dict[Hashable, _Entry]):
             and is_own
             and versions is not None
             and entry.versions == versions
-            and not _is_capturing(entry.value)
+            and entry.scope is _scope(entry.value)
         ):
             return entry.value
         with ordinary_tensors():  # it may later meet autograd
@@ -63,7 +83,7 @@ class Derived(dict[Hashable, _Entry]):
 
     def keep(self, name: Hashable, sources: Sequence[Any], value: Tensor) -> None:
         """Take `value` for what `sources` now give."""
-        self[name] = _Entry(value, version(value), sources, None if _is_capturing(value) else _versions(sources))
+        self[name] = _Entry(value, version(value), sources, _versions(sources), _scope(value))
 
     def is_from(self, name: Hashable, sources: Sequence[Any]) -> bool:
         kept = self[name].sources

@@ -30,7 +30,7 @@ def edge_softmax(
     given = promoted(*terms.values())
     wide = {end: each.to(accumulator(each.dtype)) for end, each in zip(terms, given)}
     ordered, call = [wide.get(end) for end in (0, 1, EDGE)], (target, size, float(slope), replaced)
-    if all(each.numel() and kernels.eager_kernel("edge_softmax", each) for each in wide.values()):
+    if all(kernels.eager_kernel("edge_softmax", each) and each.numel() for each in wide.values()):
         return _apply(*ordered, index, call).to(given[0].dtype)
     return _formula(ordered, index, *call).to(given[0].dtype)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 from collections.abc import Sequence
+from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -26,6 +27,8 @@ class LateErrors:
     a later call raises. What is left when the process ends is printed then.
     """
 
+    _in_use: ClassVar[list[tuple[LateErrors, torch.device]]] = []
+
     def __init__(self, messages: Sequence[str], kind: type[Exception] = BadGraph) -> None:
         self.messages, self.kind = messages, kind
         self._flags: dict[torch.device, tuple[Tensor, Tensor]] = {}  # on the device, and their copy on the host
@@ -36,6 +39,7 @@ class LateErrors:
             with ordinary_tensors():
                 own = torch.full((len(self.messages),), -1, device=device)
                 self._flags[device] = own, own if own.is_cpu else own.cpu().pin_memory()
+            self._in_use.append((self, device))
             atexit.register(self._raise, device)
         self._raise(device)
         return self._flags[device][0]
@@ -47,6 +51,12 @@ class LateErrors:
             self._raise(device)
         else:
             host.copy_(own, non_blocking=True)
+
+    @classmethod
+    def raise_any(cls) -> None:
+        """Raise for a fault of any kernel that has reached the host by now."""
+        for errors, device in cls._in_use:
+            errors._raise(device)
 
     def _raise(self, device: torch.device) -> None:
         own, host = self._flags[device]

@@ -88,3 +88,14 @@ def test_bad_input():
     ]:
         with pytest.raises(ValueError, match=error):
             segment_attention(*given)
+
+
+def test_bad_offsets_and_scores_of_minus_infinity(device):
+    (q, k, v), ptr = inputs(device)
+    k.data[2:20, :, 0] = -math.inf
+    assert_close(segment_attention(q.abs(), k, v, ptr), loop(q.abs(), k, v, ptr))
+    if device == "cpu":
+        with pytest.raises(ValueError, match="outside the 45 rows"):
+            segment_attention(q, k, v, ptr + 2)
+        with pytest.raises(RuntimeError, match="out of bounds"):
+            torch.func.grad(lambda q: segment_attention(q, k, v, ptr + 2).sum())(q)

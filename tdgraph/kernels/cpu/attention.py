@@ -155,7 +155,7 @@ def _run(
     ready, outs = [dense(each, dtype) for each in tensors], [zeros(each.shape, dtype) for each in likes]
     addresses = (*(each.data_ptr() for each in ready), 0)[:4], (*(each.data_ptr() for each in outs), 0, 0)[:3]
     drop = int(seed), draws.threshold(dropout), draws.gain(dropout)
-    args = *addresses, ptr.data_ptr(), (*q.shape[1:], tensors[2].shape[2]), drop, type(ZERO[dtype])(scale)
+    args = *addresses, ptr.data_ptr(), (*q.shape[1:], tensors[2].shape[2]), drop, np.array(scale, ZERO[dtype].dtype)[()]
     pairs = np.append(0, np.cumsum(np.diff(ptr.numpy()) ** 2))
     if pairs[-1] < THREADED_PAIRS or not run_threaded(_attend, pairs[:-1], pairs[-1], *args):
         _attend(*args, 0, len(ptr) - 1)

@@ -98,7 +98,8 @@ def forward(terms: Sequence[Any], index: Tensor, target: int, size: int, slope: 
 def backward(
     terms: Sequence[Any], index: Tensor, target: int, size: int, slope: float, weights: Tensor, grad: Tensor
 ) -> list[Tensor | None]:
-    *terms, index, weights, grad = (each if each is None else dense(each) for each in (*terms, index, weights, grad))
+    terms = [each if each is None else dense(each) for each in terms]
+    index, weights, grad = map(dense, (index, weights, grad))
     outs = [each if each is None else each.new_zeros(each.shape) for each in terms]
     spare = grad.new_zeros(size + 2, grad.shape[1])
     tensors = tuple(map(operand, terms)), tuple(map(operand, outs)), (weights.data_ptr(), grad.data_ptr())

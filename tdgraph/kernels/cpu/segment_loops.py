@@ -24,7 +24,7 @@ PIECE_ROWS = 256  # at least, however wide the rows are
 THREADED_ELEMENTS = 1 << 17  # below this, waking threads costs more than it saves
 NARROW = 8  # below this width, a loop along a column beats a loop along a row
 WIDE = 128  # from this width, four rows at once are too far apart for the processor to read ahead
-ZERO = {torch.float32: np.float32(0), torch.float64: np.float64(0)}
+ZERO: dict[torch.dtype, Any] = {torch.float32: np.float32(0), torch.float64: np.float64(0)}
 
 
 class Arrays(NamedTuple):

@@ -87,7 +87,8 @@ def attention_kernel(
             key = done + tl.arange(0, ROWS)
             scores = tl.where((key < stop)[None, :], _product(queries, tl.trans(_read(k, key, width, at, wide))), -INF)
             higher = tl.maximum(top, tl.max(scores, 1))
-            weights, shrink = tl.exp(scores - higher[:, None]), tl.exp(top - higher)
+            base = tl.where(higher == -INF, 0, higher)
+            weights, shrink = tl.exp(scores - base[:, None]), tl.exp(top - base)
             first = first * shrink[:, None] + _product(
                 _kept(weights, own, key, drop), _read(v, key, value_width, at, wide)
             )
