@@ -7,6 +7,7 @@ nav:
   - The whole step: training.md
   - Transforms: transforms.md
   - Neighbour search: neighbors.md
+  - Data sets: datasets.md
   - Which layout to use: layouts.md
   - Loading at scale: loading.md
   - Data sets on disk: disk.md

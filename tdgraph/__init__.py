@@ -3,8 +3,8 @@
 from typing import TYPE_CHECKING
 
 from tdgraph import compat, neighbors, nn, ops, scatter, transforms
-from tdgraph.batch import DatasetWriter
-from tdgraph.loading import BudgetSampler, DataLoader
+from tdgraph.datasets import DatasetWriter, GraphDataset
+from tdgraph.loading import BudgetSampler, DataLoader, DenseDataLoader
 from tdgraph.ops.segments import Segments
 from tdgraph.packed.field import Field
 from tdgraph.training import TrainStep
@@ -19,8 +19,10 @@ __all__ = [
     "BudgetSampler",
     "DataLoader",
     "DatasetWriter",
+    "DenseDataLoader",
     "Field",
     "GraphBatch",
+    "GraphDataset",
     "Segments",
     "TrainStep",
     "collate",

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import sys
+from collections.abc import Iterator
 from typing import Any
 
 from tdgraph.batch.core import Core
@@ -19,21 +21,43 @@ def _snapshot(batch: Core) -> Core:
     return batch._like(packed.updated(columns={key: snapshot(column) for key, column in packed.columns.items()}))
 
 
+class Stored:
+    """A data set that keeps its graphs packed."""
+
+    transform: Any
+
+    def _why_not_packed(self) -> str:
+        """Why its graphs must be fetched one by one, or ""."""
+        raise NotImplementedError
+
+    def _runs(self, size: int) -> Iterator[Packed]:
+        """Its graphs before the transform, in at least one run of at most `size`."""
+        raise NotImplementedError
+
+
 def read_any(given: Any, fields: Fields | None) -> tuple[Packed, bool]:
     """The graphs of `given`, and whether it is a single one."""
     if isinstance(given, Core):
         return read.redeclare(given._current(), fields), given._single
+    if isinstance(given, Stored) and not given._why_not_packed():
+        runs = list(given._runs(sys.maxsize))
+        return _transformed(
+            read.redeclare(runs[0] if len(runs) == 1 else cat(runs), IfPresent(fields or {})), given, fields
+        ), False
     given = read.as_pyg(given)
     if read.is_one_graph(given):
         return read.read(given, fields), True
     if read.is_packed(given):
         return read.read(given, fields), False
     if not read.why_not_packed(given, transformed=True):
-        packed = read.read(given, IfPresent(fields or {}))
-        for step in steps_of(given.transform):
-            packed = step._run(packed)
-        return read.redeclare(packed, fields), False
+        return _transformed(read.read(given, IfPresent(fields or {})), given, fields), False
     samples = list(read.samples(given))
     if not any(issubclass(kind, (Core, read.Batch)) for kind in set(map(type, samples))):
         return read.read(samples, fields), False
     return cat([read_any(sample, fields)[0] for sample in samples]), False
+
+
+def _transformed(packed: Packed, dataset: Any, fields: Fields | None) -> Packed:
+    for step in steps_of(dataset.transform):
+        packed = step._run(packed)
+    return read.redeclare(packed, fields)

@@ -30,6 +30,7 @@ from tdgraph.packed.keys import GRAPH, Key, SetKey, field_name, set_name, steps
 from tdgraph.packed.memory import compact
 from tdgraph.packed.model import Packed
 from tdgraph.packed.pad import Padding, Size, pad
+from tdgraph.packed.put import checked_ids, put
 from tdgraph.packed.roles import check_named, named_set
 from tdgraph.packed.subgraph import as_mask, keep_rows
 from tdgraph.pyg.read import only_nodes
@@ -111,7 +112,8 @@ class GraphBatch(TensorLike, TensorClass, metaclass=KeepsOverrides, entries=ENTR
         Args:
             data_class: the subclass of `Data` or `HeteroData` that the graphs had. No file can make it be imported.
         """
-        return cls._of(*disk_read.load(folder_of(path, to_read=True), data_class))
+        packed, saved = disk_read.load(folder_of(path, to_read=True), data_class)
+        return cls._of(packed, saved.single)
 
     @classmethod
     def load_memmap(
@@ -234,6 +236,17 @@ class GraphBatch(TensorLike, TensorClass, metaclass=KeepsOverrides, entries=ENTR
             values = self._index(packed, key) if packed.schema.roles[key].points_to else packed.columns[key]
         _expect_rows(values, len(rows), GRAPH)
         return ops.segment_broadcast(values, rows.ptr, rows.total)
+
+    def put(self, ids: Any, name: Any, values: Tensor) -> None:
+        """Overwrite a field of the graphs `ids` in place. Views see it, and a loaded data set's files do not.
+
+        Args:
+            ids: distinct positions, such as the `graph_id` of a loader's batch.
+            values: that field as a batch of those graphs has it.
+        """
+        packed = self._graphs("put")
+        ids = checked_ids(ids, len(packed))
+        put([packed], ids, ids, self._tensor_key(name), values)
 
     def subgraph(self, node_mask: Any) -> GraphBatch:
         """The same graphs with only these nodes and the edges among them. Every index is renumbered.

@@ -34,7 +34,7 @@ def _is_name(index: Any) -> bool:
     return isinstance(index, str) or (isinstance(index, tuple) and bool(index) and isinstance(index[-1], str))
 
 
-def _parse(index: Any, count: int) -> int | range | np.ndarray:
+def parse_index(index: Any, count: int) -> int | range | np.ndarray:
     """An index into `count` graphs, with no negative values."""
     if isinstance(index, tuple):
         parts = [part for part in index if part is not Ellipsis]
@@ -90,7 +90,7 @@ class TensorLike(FieldAccess):
             if not parts or (len(parts) == 1 and parts[0] is None):
                 return self._of(self._current(), not parts)
         packed = self._graphs("indexing")
-        chosen = _parse(index, len(packed))
+        chosen = parse_index(index, len(packed))
         if isinstance(chosen, int):
             return self._of(narrow(packed, chosen, chosen + 1), True)
         if isinstance(chosen, range) and chosen.step == 1:
@@ -107,7 +107,7 @@ class TensorLike(FieldAccess):
             self.set_field(index, value)
             return
         packed = self._graphs("assigning graphs")
-        places = positions(_parse(index, len(packed)))
+        places = positions(parse_index(index, len(packed)))
         new = read_any(value, None if isinstance(value, TensorLike) else declarations(packed.schema))[0]
         if len(new) not in (1, len(places)):
             raise ValueError(f"The index names {len(places)} graphs, but {len(new)} were given")

@@ -36,6 +36,7 @@ class Manifest:
         sets: the offsets of each set.
         values: a tensor with its rows first, or the text of a column of Python values.
         lines: the offsets into such a text.
+        info: the user's notes on the whole set, encoded; or None.
     """
 
     schema: Schema
@@ -44,6 +45,7 @@ class Manifest:
     sets: dict[SetKey, Array]
     values: dict[Key, Array]
     lines: dict[Key, Array]
+    info: Any = None
 
     def __len__(self) -> int:
         return self.sets[GRAPH].shape[0] - 1
@@ -106,6 +108,7 @@ def write(folder: Path, manifest: Manifest) -> None:
         "types": encode(list(schema.stores)),
         "sets": [{"key": encode(list(key)), "offsets": array.name} for key, array in manifest.sets.items()],
         "fields": [field(key, role) for key, role in schema.roles.items()],
+        **({} if manifest.info is None else {"info": manifest.info}),
     }
     shape = [] if manifest.single else [len(manifest)]
     meta: dict[str, Any] = {"tdgraph": own, "shape": shape, "device": "cpu", "_type": CLASS}
@@ -165,7 +168,7 @@ def _parse(meta: dict[str, Any]) -> Manifest:
                 lines[key] = array(entry["lines"])
     heterogeneous = bool(own["heterogeneous"])
     schema = Schema(HeteroData if heterogeneous else Data, tuple(decode(own["types"])), roles, heterogeneous)
-    return Manifest(schema, str(own["class"]), meta["shape"] == [], sets, values, lines)
+    return Manifest(schema, str(own["class"]), meta["shape"] == [], sets, values, lines, own.get("info"))
 
 
 def _disagreement(manifest: Manifest) -> str:

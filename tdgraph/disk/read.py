@@ -18,8 +18,7 @@ from tdgraph.packed.model import Packed
 from tdgraph.packed.roles import is_constant
 
 
-def load(folder: Path, data_class: type | None) -> tuple[Packed, bool]:
-    """The graphs, and whether they were saved as a single one."""
+def load(folder: Path, data_class: type | None) -> tuple[Packed, Manifest]:
     saved, packed = _map_latest(folder)
     base = saved.schema.data_class
     if data_class is None and saved.class_name != base.__name__:
@@ -38,7 +37,7 @@ def load(folder: Path, data_class: type | None) -> tuple[Packed, bool]:
         key: role._replace(varies=role.guessed and role.set in varying) for key, role in saved.schema.roles.items()
     }
     schema = dataclasses.replace(saved.schema, data_class=data_class, roles=roles)
-    return dataclasses.replace(packed, schema=schema), saved.single
+    return dataclasses.replace(packed, schema=schema), saved
 
 
 def _map_latest(folder: Path) -> tuple[Manifest, Packed]:

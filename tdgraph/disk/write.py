@@ -11,6 +11,7 @@ import contextlib
 import dataclasses
 import os
 from pathlib import Path
+from typing import Any
 
 import filelock
 
@@ -57,6 +58,7 @@ class Transaction:
 
     Attributes:
         written: the graphs so far, if any were given.
+        info: that of the manifest. An append keeps it.
     """
 
     def __init__(self, folder: Path, append: bool, overwrite: bool) -> None:
@@ -64,6 +66,7 @@ class Transaction:
             raise ValueError("Choose one of append and overwrite")
         self.folder, self._made = folder, not folder.exists()
         self.written: Written | None = None
+        self.info: Any = None
         folder.mkdir(parents=True, exist_ok=True)
         if not (folder / manifest.NAME).exists():
             for path in folder.iterdir():
@@ -88,6 +91,7 @@ class Transaction:
         if (self.folder / manifest.NAME).exists():
             if append:
                 saved = manifest.read(self.folder)
+                self.info = saved.info
                 self.written = Written(saved, witnesses(sizes_of(map_all(self.folder, saved))))
             elif not overwrite:
                 raise self._exists()
@@ -117,7 +121,7 @@ class Transaction:
 
     def commit(self, single: bool = False) -> None:
         assert self.written is not None
-        saved = dataclasses.replace(self.written.manifest, single=single)
+        saved = dataclasses.replace(self.written.manifest, single=single, info=self.info)
         try:
             for array in saved.arrays():
                 files.sync(array.path(self.folder))

@@ -144,3 +144,12 @@ def keep_own_propagate(cls: Any) -> None:
     """PyG generates these for each class that does not define them, and swaps `propagate` around an explanation."""
     cls.propagate = cls._orig_propagate = cls._jinja_propagate = cls.propagate
     cls.edge_updater = cls.edge_updater
+
+
+def set_indices(dataset: Any, indices: Any) -> None:
+    """Choose which of its stored graphs a `Dataset` has."""
+    dataset._indices = indices
+
+
+def count_classes(dataset: Any, labels: Any) -> int:
+    return dataset._infer_num_classes(labels)

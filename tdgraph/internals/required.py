@@ -72,7 +72,8 @@ def _require_pyg() -> None:
     require(data, "_store._mapping", "_store._parent", within=lambda pyg: pyg.Data())
     require(data, "_global_store", "_node_store_dict", "_edge_store_dict", within=lambda pyg: pyg.HeteroData())
     require(data, "_key", within=lambda pyg: pyg.HeteroData()["node"])
-    require(data, "_data", within=lambda pyg: pyg.InMemoryDataset())
+    require(data, "Dataset._infer_num_classes")
+    require(data, "_indices", "_data", within=lambda pyg: pyg.InMemoryDataset())
     books = ("_num_graphs", "_slice_dict", "_inc_dict")
     require(data, *books, within=lambda pyg: pyg.Batch.from_data_list([pyg.Data()]).stores[0])
     require(

@@ -6,6 +6,7 @@ that `PackedBatch` on its device and transforms it (finish.py).
 """
 
 from tdgraph.loading.budget import BudgetSampler
+from tdgraph.loading.dense import DenseDataLoader
 from tdgraph.loading.loader import DataLoader
 
-__all__ = ["BudgetSampler", "DataLoader"]
+__all__ = ["BudgetSampler", "DataLoader", "DenseDataLoader"]

@@ -16,6 +16,7 @@ from torch_geometric.typing import TensorFrame
 from tdgraph.batch import GraphBatch
 from tdgraph.batch.convert import read_any
 from tdgraph.internals import pyg
+from tdgraph.loading import ids
 from tdgraph.loading.packed_batch import PackedBatch
 from tdgraph.loading.transformed import Group, Untransformed
 from tdgraph.ops.segments import send
@@ -63,9 +64,10 @@ class Collater:
     Attributes:
         has_device: batches go to a device, so transforms wait for that move.
         has_steps: `deliver` will be given transforms, so padding and shifting wait for those.
+        with_ids: the loader's argument.
     """
 
-    has_device = has_steps = False
+    has_device = has_steps = with_ids = False
 
     def __init__(
         self,
@@ -151,7 +153,8 @@ class Collater:
         doubtful = [key for key, role in packed.schema.roles.items() if role.bounds == "warning"]
         if doubtful and self.flat and packed.device.type == "cpu":
             check_indices(packed, doubtful, self.warned, batch.numbers)
-        return self._complete(packed)
+        done = self._complete(packed)
+        return done if batch.ids is None else ids.identified(done, batch.ids, self.padding is not None)
 
     def again(self, steps: Sequence[Any], batch: Any) -> Any:
         """`steps` on the real graphs of a finished batch, which is then padded anew. Any other value stays."""
@@ -167,7 +170,10 @@ class Collater:
                 return run_steps(packed, steps)
             real = narrow(packed, 0, int(packed.columns[None, "graph_mask"].sum()))
             result = run_steps(real.updated(without=self.padding.masks(real)), steps)
-            return pad(self.padding.as_before(result), self.padding)
+            padded = pad(self.padding.as_before(result), self.padding)
+            if self.with_ids and ids.KEY in padded.columns:
+                padded.columns[ids.KEY][len(result) :] = ids.PADDING
+            return padded
 
         return on_graphs(batch, run)
 

@@ -10,7 +10,8 @@ import numpy as np
 from torch.utils.data import get_worker_info
 
 from tdgraph.internals.torch import set_worker_dataset
-from tdgraph.loading.collater import Collater
+from tdgraph.loading.collater import Collater, map_leaves
+from tdgraph.loading.ids import identified
 from tdgraph.loading.packed_batch import PackedBatch
 from tdgraph.loading.sources import NotPacked, PackedDataset, Resolver, fetch_samples, stamp_of, unwrapped
 from tdgraph.loading.transformed import Group, Untransformed, fetch_untransformed, has_batch_steps
@@ -87,6 +88,13 @@ class Fetcher:
         self.stamp = stamp_of(self.dataset, self.resolver)
 
     def fetch(self, items: Iterable[Any]) -> Any:
+        if not (isinstance(self.collate, Collater) and self.collate.with_ids):
+            return self._fetch(items)
+        ids = wrapped(items.numbers if type(items) is Run else positions(items), len(self.dataset))
+        is_padded = self.collate.padding is not None
+        return map_leaves(lambda each: identified(each, ids, is_padded), self._fetch(Run(ids)))
+
+    def _fetch(self, items: Iterable[Any]) -> Any:
         if self.gather is not None:
             return self.gather(items)
         items, collater = list(items) if type(items) is Run else items, cast(Collater, self.collate)

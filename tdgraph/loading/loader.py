@@ -20,8 +20,9 @@ from tdgraph.loading.collater import Collater, PygCollater
 from tdgraph.loading.fetch import Fetcher, Gather, StreamPacker, start_worker, unchanged
 from tdgraph.loading.finish import Finisher, batch_steps
 from tdgraph.loading.sampling import Tickets, Turn, draw_seed, epoch_keeper, length
-from tdgraph.loading.sources import NotPacked, Resolver, unwrapped
+from tdgraph.loading.sources import NotPacked, Resolver, unwrapped, writable
 from tdgraph.loading.transformed import chain_of
+from tdgraph.packed import put
 from tdgraph.packed.field import Fields
 from tdgraph.packed.pad import Padding
 from tdgraph.pyg.chains import takes_batches
@@ -40,6 +41,7 @@ class DataLoader(TorchLoader):  # type: ignore[type-arg]
         batch_transform: a function of each whole batch. It runs in the main process, after the move to `device`.
             A transform of tdgraph's runs before padding. One of PyG's that would take the batch for one graph runs
             on each graph instead.
+        with_ids: each batch has `graph_id`, the position of each graph in `dataset`, and -1 for padding.
         kwargs: those of `torch.utils.data.DataLoader`. A `collate_fn` is honoured.
 
     >>> import torch
@@ -51,6 +53,8 @@ class DataLoader(TorchLoader):  # type: ignore[type-arg]
     """
 
     dataset, batch_sampler, collate_fn = ShownToAccelerate(), ShownToAccelerate(), ShownToAccelerate()  # type: ignore
+    with_ids = False  # for a loader that version 0.1.0 pickled
+    _collater_class = Collater
     _inner: Any  # torch's loader of the latest epoch
     _latest: Progress | None  # of the pass that was used last
     _earlier: list[Progress] | None  # of those before it that may go on, the latest first
@@ -69,6 +73,7 @@ class DataLoader(TorchLoader):  # type: ignore[type-arg]
         device: torch.device | str | int | None = None,
         pad_to: Mapping[str, Any] | None = None,
         batch_transform: Callable[[Any], Any] | None = None,
+        with_ids: bool = False,
         **kwargs: Any,
     ) -> None:
         if output not in ("pyg", "graph_batch"):
@@ -83,15 +88,20 @@ class DataLoader(TorchLoader):  # type: ignore[type-arg]
             raise ValueError(f"pad_to must be a dict of 'nodes', 'edges', 'graphs' and 'sets', not {pad_to!r}")
         # Lightning builds a loader again from the attributes that are named like its arguments.
         self.follow_batch, self.exclude_keys, self.output, self.fields = follow_batch, exclude_keys, output, fields
-        self.device, self.pad_to, self.batch_transform = device, pad_to, batch_transform
+        self.device, self.pad_to, self.batch_transform, self.with_ids = device, pad_to, batch_transform, with_ids
         padding, exclude = None if pad_to is None else Padding(**pad_to), tuple(exclude_keys or ())
-        self._collater = Collater(tuple(follow_batch or ()), exclude, output == "pyg", fields, padding)
+        self._collater = self._collater_class(tuple(follow_batch or ()), exclude, output == "pyg", fields, padding)
+        self._collater.with_ids = with_ids
         dataset, collate_fn = original(dataset), original(kwargs.pop("collate_fn", None))
         if collate_fn is None or type(collate_fn) in (Collater, PygCollater):
             collate_fn = self._collater
         elif output != "pyg" or fields or pad_to is not None or follow_batch or exclude_keys:
             raise ValueError("With a collate_fn, follow_batch, exclude_keys, output, fields and pad_to have no effect")
         super().__init__(dataset, batch_size, shuffle, collate_fn=collate_fn, **kwargs)
+        if with_ids and (
+            collate_fn is not self._collater or self.batch_sampler is None or isinstance(dataset, IterableDataset)
+        ):
+            raise ValueError("with_ids needs a data set with positions, a batch size, and no collate_fn")
         serve(self.batch_sampler, dataset)
         self._resolver = Resolver(fields, exclude)
         self.__dict__.update(_NOT_RUNNING)
@@ -131,7 +141,7 @@ class DataLoader(TorchLoader):  # type: ignore[type-arg]
         return "".join(dict.fromkeys(texts))
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in ("output", "fields", "pad_to") and "_collater" in self.__dict__:
+        if name in ("output", "fields", "pad_to", "with_ids") and "_collater" in self.__dict__:
             raise ValueError(f"{name} cannot be changed once the loader is built")
         super().__setattr__(name, value)
 
@@ -225,6 +235,8 @@ class _Epoch:
         if self.tickets is not None:
             inner.batch_sampler.tickets = self.tickets
         if self.tickets is None or inner.num_workers or inner.pin_memory:
+            if inner.num_workers:
+                put.copied[self] = put.private_storages(writable(self.loader.dataset))
             self.items = iter(inner)
             if inner is self.loader._inner:
                 set_workers_of(self.loader, workers_of(inner))
@@ -257,6 +269,7 @@ class _Epoch:
             place, fetched = next(self.items)
         except StopIteration:
             progress.has_ended = True
+            put.copied.pop(self, None)
             if not (was_fresh and is_resumed):
                 raise
             self._start({})  # saved after the last batch, which a sampler without a length could not tell

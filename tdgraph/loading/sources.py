@@ -15,12 +15,13 @@ from torch.utils.data import ConcatDataset, Subset
 from torch_geometric.data import OnDiskDataset
 
 from tdgraph.batch import GraphBatch
+from tdgraph.datasets.graph_dataset import GraphDataset, stored_parts
 from tdgraph.internals import pyg
-from tdgraph.internals.torch import version
 from tdgraph.packed.field import Fields, IfPresent
 from tdgraph.packed.indices import check_indices
 from tdgraph.packed.join import reconcile
 from tdgraph.packed.model import Packed
+from tdgraph.packed.put import versions
 from tdgraph.packed.select import positions, wrapped
 from tdgraph.pyg import read
 from tdgraph.pyg.chains import steps_of
@@ -126,7 +127,7 @@ def _look_at(
     if isinstance(dataset, GraphBatch):
         packed = dataset._current()
         stamp.things += [*packed.columns.values(), *map(packed.offsets, packed.segments)]
-        stamp.values += [*packed.schema.roles.items(), *map(version, packed.tensors().values())]
+        stamp.values += [*packed.schema.roles.items(), *versions(packed)]
         return packed
     key = id(pyg.storage(dataset)), repr(fields), type(fields), *exclude
     storage = _storages.get(key) or _storages.get((*key, reader))
@@ -172,13 +173,24 @@ def _visit(dataset: Any, items: Numbers | None, walk: _Walk) -> Numbers:
     if isinstance(dataset, Subset):
         return _visit(dataset.dataset, _take(dataset.indices, items), walk)
     if isinstance(dataset, GraphBatch):
-        key, size = id(dataset), len(dataset._graphs("loading"))
-        used = _take(range(size), items)
-    elif reason := read.why_not_packed(dataset, transformed=True):
+        size = len(dataset._graphs("loading"))
+        used, holders = _take(range(size), items), [(id(dataset), dataset, size)]
+    elif (
+        reason := dataset._why_not_packed() if isinstance(dataset, GraphDataset) else read.why_not_packed(dataset, True)
+    ):
         raise NotPacked(reason)
     else:
-        key, size, used = id(pyg.storage(dataset)), dataset.len(), _take(dataset.indices(), items)
-    base = walk.bases.setdefault(key, _Base(dataset, sum(each.size for each in walk.bases.values()), size, []))
+        size, used = dataset.len(), _take(dataset.indices(), items)
+        holders = (
+            [(id(each), each, len(each)) for each in dataset._parts]
+            if isinstance(dataset, GraphDataset)
+            else [(id(pyg.storage(dataset)), dataset, size)]
+        )
+    start = sum(each.size for each in walk.bases.values())
+    for key, holder, count in holders:  # the shards of one data set always come together, so their numbers run on
+        walk.bases.setdefault(key, _Base(holder, start, count, []))
+        start += count
+    base = walk.bases[holders[0][0]]
     base.used.append(used := _within(used, size))
     transform = None if isinstance(dataset, GraphBatch) else dataset.transform
     chain = next((at for at, each in enumerate(walk.transforms) if each is transform), len(walk.transforms))
@@ -247,12 +259,17 @@ def transform_of(dataset: Any) -> Any:
 
 
 def stamp_of(dataset: Any, resolver: Resolver | None) -> Stamp:
-    """Of a data set that is not packed, it covers the length, the transform and the members of a list."""
+    """Of a data set that is not packed, it covers the length, the transform, `put` and the members of a list."""
     if resolver is not None:
         with contextlib.suppress(NotPacked):
             return resolver(dataset).stamp
     things = dataset if type(dataset) is list else [transform_of(each) for each in unwrapped(dataset)]
-    return Stamp(things, [len(dataset) if hasattr(dataset, "__len__") else None])
+    return Stamp(things, [len(dataset) if hasattr(dataset, "__len__") else None, *map(versions, writable(dataset))])
+
+
+def writable(dataset: Any) -> list[Packed]:
+    """The graphs within it that `put` may write to."""
+    return [part for each in unwrapped(dataset) for part in stored_parts(each)]
 
 
 def fetch_samples(dataset: Any, items: Any) -> Any:

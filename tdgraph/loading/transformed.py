@@ -46,6 +46,7 @@ class Untransformed:
         self.groups, self.numbers = groups, numbers
         self.totals: dict[SetKey, int] = {}  # of the rows of each set, once it is transformed
         self.is_pinned = False
+        self.ids: np.ndarray | None = None  # see ids.py
 
     def bundle(self, shared: bool) -> Untransformed:
         for group in self.groups:

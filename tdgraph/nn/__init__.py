@@ -2,6 +2,7 @@
 
 from tdgraph.nn.attention import GATConv, GATv2Conv, TransformerConv
 from tdgraph.nn.conv import GCNConv, GINConv, GINEConv, GraphConv, SAGEConv
+from tdgraph.nn.dense import to_dense_adj
 from tdgraph.nn.fusing import explain, fuse
 from tdgraph.nn.gps import GPSConv
 from tdgraph.nn.padding import ignore_padding
@@ -25,5 +26,6 @@ __all__ = [
     "global_mean_pool",
     "ignore_padding",
     "softmax",
+    "to_dense_adj",
     "to_dense_batch",
 ]

@@ -194,7 +194,7 @@ class Growing(torch.utils.data.Dataset):
 
 @pytest.mark.parametrize("wrap", [torch.from_numpy, np.asarray, lambda array: {"nested": [array]}])
 def test_memory_is_bounded(wrap, tmp_path, monkeypatch):
-    monkeypatch.setattr("tdgraph.batch.writer.PIECE_BYTES", 1 << 20)
+    monkeypatch.setattr("tdgraph.datasets.writer.PIECE_BYTES", 1 << 20)
     tracemalloc.start()  # it sees NumPy's memory
     try:
         write(tmp_path, Growing(wrap))

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import operator
 import os
 import sys
 import threading
 import warnings
-from collections.abc import Iterator, Sized
-from typing import Any
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence, Sized
+from typing import Any, Literal
 
 import numpy as np
 from torch import Tensor
@@ -17,9 +18,11 @@ from torch.utils.data import Dataset, IterableDataset
 from torch_geometric.data import Batch
 from tqdm.auto import tqdm
 
-from tdgraph.batch.convert import read_any
+from tdgraph.batch.convert import Stored, read_any
 from tdgraph.batch.core import Core
+from tdgraph.datasets.conversion import Piece, converted
 from tdgraph.disk.manifest import folder_of
+from tdgraph.disk.values import encode
 from tdgraph.disk.write import Transaction
 from tdgraph.internals import pyg
 from tdgraph.packed.field import Fields, IfPresent, check_declarations, declarations, declared
@@ -47,6 +50,10 @@ class DatasetWriter:
         overwrite: replace the data set at `path`, if there is one.
         fields: declared roles, by field name.
         progress: show a progress bar for a data set, and for any other source that takes over a second.
+        info: the `info` of a `GraphDataset`. Without it, an append keeps the saved one.
+
+    Attributes:
+        skipped: the number of each row that `add` skipped, counted within its call, and its error.
 
     Example:
         >>> import torch
@@ -66,11 +73,18 @@ class DatasetWriter:
         overwrite: bool = False,
         fields: Fields | None = None,
         progress: bool = True,
+        info: Mapping[str, Any] | None = None,
     ) -> None:
+        try:
+            encoded = encode(dict(info)) if info else None
+        except TypeError as error:
+            raise TypeError(f"info must be a dict of plain values and tensors, and cannot be saved: {error}") from None
+        self.skipped: list[tuple[int, Exception]] = []
         self._fields, self._progress = fields or {}, progress
         self._warned: set[Key] = set()
         self._transaction = Transaction(folder_of(path, to_read=append), append, overwrite)
-        self._open, self._process = True, os.getpid()
+        self._transaction.info = self._transaction.info if info is None else encoded
+        self._open, self._process, self._committed = True, os.getpid(), 0
         self._lock, self._busy = threading.RLock(), False
 
     @contextlib.contextmanager
@@ -92,33 +106,93 @@ class DatasetWriter:
     def __len__(self) -> int:
         """The number of graphs so far, with those that it appends to."""
         written = self._transaction.written
-        return 0 if written is None else len(written.manifest)
+        return self._committed if written is None else len(written.manifest)
 
-    def add(self, source: Any) -> None:
+    def add(
+        self,
+        source: Any,
+        convert: Callable[[Any], Any] | None = None,
+        num_workers: int = 0,
+        on_error: Literal["raise", "skip"] = "raise",
+    ) -> None:
         """Write anything that `GraphBatch.from_pyg` takes. If it raises, none of `source` has been added.
 
         Many graphs in one call, as a data set, a list or a generator, are much faster than a call for each.
-        """
-        with self._turn():
-            self._add(source)
 
-    def _add(self, source: Any) -> None:
+        Args:
+            convert: makes a graph, or a list of them, of each row of `source`, which may then be any iterable.
+            num_workers: the processes that convert and pack the rows. Their order is kept.
+            on_error: for a row that cannot be converted, or whose graph does not fit the others. "raise" names it,
+                and "skip" lists it in `skipped`.
+        """
+        if on_error not in ("raise", "skip"):
+            raise ValueError(f"on_error is {on_error!r}; it must be 'raise' or 'skip'")
+        if operator.index(num_workers) < 0 or not (convert is None or callable(convert)):
+            raise ValueError("convert must be a function, and num_workers at least 0")
+        has_rows = convert is not None or num_workers > 0 or on_error == "skip"
+        if has_rows and (isinstance(source, (str, bytes, os.PathLike)) or read.is_one_graph(source)):
+            raise TypeError(
+                f"Expected an iterable of rows, and a {type(source).__name__} is none. Of a table, pass itertuples()."
+            )
+        with self._turn(), self._adding(source, " rows" if has_rows else " graphs") as bar:
+            if has_rows:
+                self._add_rows(converted(source, convert or _unchanged, self._declared(), num_workers), on_error, bar)
+            for piece in () if has_rows else self._pieces(source):
+                self._write(piece)
+                bar.update(len(piece))
+
+    @contextlib.contextmanager
+    def _adding(self, source: Any, unit: str) -> Iterator[Any]:
+        """It gives a progress bar, and undoes the additions after an error."""
         if not self._open:
             raise RuntimeError("This DatasetWriter is closed")
-        before, is_dataset = self._transaction.written, isinstance(source, Dataset)
-        countable = isinstance(source, (Core, Dataset, list, tuple)) and isinstance(source, Sized)
+        before, skipped, is_dataset = self._transaction.written, len(self.skipped), isinstance(source, Dataset)
+        countable = isinstance(source, (Core, Dataset, Sequence, np.ndarray)) and isinstance(source, Sized)
         hidden = not self._progress or (not isinstance(source, Core) and read.is_one_graph(source))
         total = len(source) if countable and not isinstance(source, IterableDataset) else None
         try:
-            with tqdm(total=total, unit=" graphs", delay=0 if is_dataset else 1, disable=hidden) as bar:
-                for piece in self._pieces(source):
-                    if not piece.schema.heterogeneous and len(piece):
-                        check_declarations(self._fields, piece.schema.roles)
-                    self._transaction.add(piece)
-                    bar.update(len(piece))
+            with tqdm(total=total, unit=unit, delay=0 if is_dataset else 1, disable=hidden) as bar:
+                yield bar
         except BaseException:
             self._transaction.roll_back(before)
+            del self.skipped[skipped:]
             raise
+
+    def _write(self, piece: Packed) -> None:
+        if not piece.schema.heterogeneous and len(piece):
+            check_declarations(self._fields, piece.schema.roles)
+        self._transaction.add(piece)
+
+    def _add_rows(self, pieces: Generator[Piece, None, None], on_error: str, bar: Any) -> None:
+        before = len(self.skipped)
+        with contextlib.closing(pieces):
+            for piece in pieces:
+                for number, text, error in self._write_rows(piece):
+                    if on_error == "raise":
+                        raise ValueError(f"Row {number}, {text}, gave no graph to save: {error!r}") from error
+                    error.__cause__ = error.__context__ = None  # their frames may hold much memory
+                    self.skipped.append((number, error.with_traceback(None)))
+                bar.update(len(piece.rows))
+        if count := len(self.skipped) - before:
+            number, error = self.skipped[before]
+            warnings.warn(
+                f"{count} rows were skipped; see writer.skipped. The first is row {number}: {error!r}", stacklevel=3
+            )
+
+    def _write_rows(self, piece: Piece) -> Iterator[tuple[int, str, Exception]]:
+        """It yields the rows that fail."""
+        rows, graphs = piece
+        if isinstance(graphs, Exception):
+            yield *rows[0][:2], graphs
+            return
+        try:
+            self._write(graphs)
+        except (ValueError, TypeError) as error:
+            if len(rows) == 1:
+                yield *rows[0][:2], error
+                return
+            for row, stop in zip(rows, itertools.accumulate(count for *_, count in rows)):
+                yield from self._write_rows(Piece([row], narrow(graphs, stop - row[2], stop)))
 
     def _declared(self) -> Fields:
         written = self._transaction.written
@@ -126,6 +200,9 @@ class DatasetWriter:
         return IfPresent({**self._fields, **{key: saved[key] for key in saved if not declared(self._fields, key)}})
 
     def _pieces(self, source: Any) -> Iterator[Packed]:
+        if isinstance(source, Stored) and source.transform is None and not source._why_not_packed():
+            yield from (read.redeclare(run, self._declared()) for run in source._runs(RUN))
+            return
         source = source if isinstance(source, Core) else read.as_pyg(source)
         if _is_packed(source):
             packed = read_any(source, self._declared())[0]
@@ -161,8 +238,9 @@ class DatasetWriter:
         except BaseException:
             self._abort()
             raise
-        self._open = False
+        self._open, count = False, len(self)
         self._transaction.commit()
+        self._committed = count
 
     def _abort(self) -> None:
         if self._open:
@@ -184,6 +262,10 @@ class DatasetWriter:
         else:
             with self._turn():
                 self._abort()
+
+
+def _unchanged(row: Any) -> Any:
+    return row
 
 
 def _take(samples: Iterator[Any], first: int) -> list[Any]:

@@ -1,0 +1,199 @@
+"""`GraphDataset`."""
+
+from __future__ import annotations
+
+import bisect
+import copy
+import itertools
+import mmap
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch_geometric.data import Dataset
+
+from tdgraph.batch import GraphBatch
+from tdgraph.batch.convert import Stored, read_any
+from tdgraph.batch.tensorlike import parse_index
+from tdgraph.datasets.writer import RUN, DatasetWriter
+from tdgraph.disk import read as disk_read
+from tdgraph.disk.manifest import folder_of
+from tdgraph.disk.values import decode
+from tdgraph.internals import pyg
+from tdgraph.packed.join import cat, reconcile
+from tdgraph.packed.model import Packed
+from tdgraph.packed.put import checked_ids, put
+from tdgraph.packed.select import narrow, positions, select
+from tdgraph.pyg.chains import split_chain
+from tdgraph.pyg.read import overrides
+from tdgraph.pyg.write import to_graphs
+
+Path = str | os.PathLike[str]
+
+
+class _Writes:
+    """Counts `put` in this process, and in memory that forked ones share. So a worker can tell that it is stale."""
+
+    def __init__(self) -> None:
+        self.own, self.shared = 0, memoryview(mmap.mmap(-1, 8)).cast("q")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Writes, ()
+
+
+class GraphDataset(Stored, Dataset):  # type: ignore[misc]
+    """A PyG `Dataset` on packed graphs. Its slices and shuffles share them, and keep the loader's compiled gather.
+
+    Args:
+        source: what `GraphBatch.from_pyg` takes. A data set's own transform is applied once, here.
+        transform: runs at each access, as in PyG.
+        info: a dict of what belongs to the whole set, such as a target's mean. It is saved with the graphs.
+
+    >>> import torch
+    >>> from torch_geometric.data import Data
+    >>> from tdgraph import GraphDataset
+    >>> dataset = GraphDataset([Data(x=torch.ones(2, 4), y=torch.tensor([at % 3])) for at in range(10)])
+    >>> dataset.shuffle()[:0.9], dataset.num_classes
+    (GraphDataset(9), 3)
+    """
+
+    def __init__(
+        self, source: Any, transform: Callable[[Any], Any] | None = None, info: Mapping[str, Any] | None = None
+    ) -> None:
+        super().__init__(transform=transform)
+        if not (transform is None or callable(transform)):
+            raise TypeError(f"transform must be callable, and is a {type(transform).__name__}")
+        self.info: dict[str, Any] = dict(
+            source.info if info is None and isinstance(source, GraphDataset) else info or {}
+        )
+        self._hold([read_any(source, None)[0]])
+
+    def _hold(self, parts: Iterable[Packed]) -> None:
+        self._parts, self._writes = [GraphBatch._of(part) for part in parts], _Writes()
+        self._firsts = [0, *itertools.accumulate(map(len, self._parts))]
+
+    @classmethod
+    def load(
+        cls,
+        paths: Path | Iterable[Path],
+        transform: Callable[[Any], Any] | None = None,
+        *,
+        data_class: type | None = None,
+        info: Mapping[str, Any] | None = None,
+    ) -> GraphDataset:
+        """Map a saved data set, or several as one, in the order given. Nothing is copied.
+
+        Args:
+            data_class: as in `GraphBatch.load`.
+            info: takes the place of the saved one. Without it, shards must agree on the entries that they share.
+        """
+        folders = [
+            folder_of(each, to_read=True) for each in ([paths] if isinstance(paths, (str, os.PathLike)) else paths)
+        ]
+        if not folders:
+            raise ValueError("No path was given")
+        parts, manifests = zip(*[disk_read.load(each, data_class) for each in folders])
+        saved: dict[Any, tuple[Any, Any]] = {}
+        for folder, manifest in zip(folders, manifests if info is None else ()):
+            for name, value in manifest.info["dict"] if manifest.info else ():
+                if repr(saved.setdefault(decode(name), (value, folder))[0]) != repr(value):
+                    raise ValueError(
+                        f"{saved[decode(name)][1]} and {folder} differ in info[{name!r}]. Choose one by info=."
+                    )
+        try:
+            joined = reconcile(parts)
+        except ValueError as error:
+            starts = ", ".join(
+                f"{each} at {first}" for each, first in zip(folders, itertools.accumulate(map(len, parts), initial=0))
+            )
+            raise ValueError(f"The shards do not fit together: {error}. Their graphs start so: {starts}") from error
+        dataset = cls.__new__(cls)
+        GraphDataset.__init__(dataset, [], transform, {name: decode(own[0]) for name, own in saved.items()} or info)
+        dataset._hold(joined)
+        return dataset
+
+    def save(self, path: Path, *, overwrite: bool = False) -> None:
+        """Write these graphs in their present order, with `info` and without the transform, whole or not at all."""
+        with DatasetWriter(path, overwrite=overwrite, progress=False, info=self.info) as writer:
+            writer.add(map(GraphBatch._of, self._runs(RUN)))
+
+    def put(self, ids: Any, name: Any, values: Tensor) -> None:
+        """As `GraphBatch.put`. `ids` are positions in this data set, and all that share its graphs see the write."""
+        ids, parts = checked_ids(ids, len(self)), [each._current() for each in self._parts]
+        if not put(parts, self._numbers(ids), ids, self._parts[0]._tensor_key(name), values):
+            self._writes.own = self._writes.shared[0] = self._writes.own + 1
+
+    def len(self) -> int:
+        """The number of stored graphs, of which `indices()` are in use."""
+        return self._firsts[-1]
+
+    def get(self, idx: int) -> Any:
+        """The stored graph `idx`, before the transform."""
+        if self._writes.own != self._writes.shared[0]:
+            raise RuntimeError(
+                "put() has changed the data set since this worker started. Use tdgraph's DataLoader, or no workers."
+            )
+        idx = range(self.len())[idx]
+        part = bisect.bisect_right(self._firsts, idx) - 1
+        idx -= self._firsts[part]
+        return to_graphs(narrow(self._parts[part]._current(), idx, idx + 1))[0]
+
+    def index_select(self, idx: Any) -> GraphDataset:
+        """As PyG's, with no loop over the graphs."""
+        if isinstance(idx, slice):
+            return super().index_select(idx)
+        dataset = copy.copy(self)
+        chosen = parse_index(idx.flatten() if isinstance(idx, (Tensor, np.ndarray)) else list(idx), len(self))
+        pyg.set_indices(dataset, self._numbers(positions(chosen)))
+        return dataset
+
+    @property
+    def num_classes(self) -> int:
+        """As an `InMemoryDataset` counts them: among all stored graphs, unless there is a transform."""
+        if self.transform is not None:
+            return super().num_classes
+        labels = [part["y"] for part in self._parts if "y" in part]
+        return pyg.count_classes(self, torch.cat(labels) if labels and self.len() else None)
+
+    def __getattr__(self, name: str) -> Any:
+        """A field of all its graphs, before the transform."""
+        if name.startswith("_") or name not in self._parts[0]:
+            return object.__getattribute__(self, name)  # which raises, and with a property's own error
+        runs = list(self._runs(max(len(self), 1), name))
+        return GraphBatch._of(runs[0] if len(runs) == 1 else cat(runs))[name]
+
+    def _numbers(self, items: np.ndarray) -> np.ndarray:
+        indices = self.indices()
+        return indices.start + indices.step * items if isinstance(indices, range) else np.asarray(indices)[items]
+
+    def _why_not_packed(self) -> str:
+        if split_chain(self.transform)[0]:
+            return "the data set's transform runs on every access"
+        name = overrides(self, GraphDataset, "get", "len", "__getitem__", "__getitems__")
+        return name and f"{type(self).__name__} has a {name}() of its own"
+
+    def _runs(self, size: int, only: str | None = None) -> Iterator[Packed]:
+        parts, indices = [each._current() for each in self._parts], self.indices()
+        if only is not None:
+            parts = [each.updated(without=[key for key in each.schema.roles if key[1] != only]) for each in parts]
+        if isinstance(indices, range) and indices == range(self.len()):
+            for part in parts:
+                for start in range(0, max(len(part), 1), size):
+                    yield part if len(part) <= size else narrow(part, start, min(start + size, len(part)))
+            return
+        for start in range(0, max(len(self), 1), size):
+            numbers = positions(indices[start : start + size])
+            owners = np.searchsorted(self._firsts, numbers, "right") - 1
+            order = owners.argsort(kind="stable")
+            shares = np.split(numbers[order], np.searchsorted(owners[order], range(1, len(parts))))
+            pieces = [select(part, own - first) for part, first, own in zip(parts, self._firsts, shares)]
+            yield pieces[0] if len(pieces) == 1 else select(cat(pieces), order.argsort())
+
+
+def stored_parts(dataset: Any) -> list[Packed]:
+    """The graphs that `put` may write to, if `dataset` has any."""
+    holders = dataset._parts if isinstance(dataset, GraphDataset) else [dataset] * isinstance(dataset, GraphBatch)
+    return [each._current() for each in holders]

@@ -1,0 +1,71 @@
+"""`DenseDataLoader`: the gather's result, seen with a dimension for the graphs."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch.utils.data import default_collate
+from torch_geometric.data import Data
+
+from tdgraph.batch import GraphBatch
+from tdgraph.internals import pyg
+from tdgraph.loading.collater import Collater
+from tdgraph.loading.ids import KEY
+from tdgraph.loading.loader import DataLoader
+from tdgraph.packed.keys import Key, field_name
+from tdgraph.packed.kinds import FIELD_NOTES, ROWS, STACKED
+from tdgraph.packed.model import Packed
+from tdgraph.pyg import write
+
+
+def _stacked(packed: Packed, key: Key) -> Any:
+    role, column = packed.schema.roles[key], packed.columns.get(key)
+    if role.kind is STACKED:
+        return column
+    if role.kind is not ROWS:
+        return default_collate(list(write.split(packed, key)))
+    lengths = packed.lengths(role.set)
+    if (differs := lengths != lengths[:1]).any():
+        graph = int(differs.argmax())
+        raise ValueError(
+            f"{field_name(key)} has {lengths[graph]} rows in graph {graph} of the batch, and {lengths[0]} in its "
+            "first. A dense batch needs graphs of one size, as ToDense(num_nodes) makes them."
+        )
+    rows = column.unflatten(role.dim, (len(lengths), int(lengths.max(initial=0))))  # type: ignore[union-attr]
+    return rows.movedim(role.dim, 0).contiguous() if role.dim else rows
+
+
+class DenseCollater(Collater):
+    def _open(self, value: Any, device: torch.device | None) -> Any:
+        if not isinstance(batch := super()._open(value, device), GraphBatch):
+            return batch
+        packed, fields = batch._current(), {}  # type: ignore[var-annotated]
+        if packed.schema.heterogeneous:
+            raise TypeError("A DenseDataLoader takes homogeneous graphs")
+        for key, role in packed.schema.roles.items():
+            if role.kind is not FIELD_NOTES:
+                write.put(
+                    fields, key[1:], packed.columns[key] if self.with_ids and key == KEY else _stacked(packed, key)
+                )
+        model = pyg.template(Data)
+        return pyg.build(type(model), model, {None: fields})
+
+
+class DenseDataLoader(DataLoader):
+    """PyG's `DenseDataLoader`: it stacks each field of graphs of one size. `kwargs` are those of `DataLoader`.
+
+    >>> import torch
+    >>> from torch_geometric.data import Data
+    >>> from tdgraph import DenseDataLoader
+    >>> next(iter(DenseDataLoader([Data(x=torch.ones(5, 4), adj=torch.eye(5))] * 3, batch_size=2)))
+    DataBatch(x=[2, 5, 4], adj=[2, 5, 5])
+    """
+
+    _collater_class = DenseCollater
+
+    def __init__(self, dataset: Any, batch_size: int | None = 1, shuffle: bool | None = False, **kwargs: Any) -> None:
+        if kwargs.get("pad_to") is not None or kwargs.get("follow_batch"):
+            raise ValueError("A dense batch has no pad_to and no follow_batch")
+        kwargs.update(output="graph_batch", collate_fn=None)
+        super().__init__(dataset, batch_size, shuffle, **kwargs)
