@@ -3,14 +3,14 @@ theme: readthedocs
 nav:
   - Tour: index.md
   - Moving from PyG and torch-scatter: migration.md
+  - Transforms: transforms.md
   - Fused layers: layers.md
   - The whole step: training.md
-  - Transforms: transforms.md
-  - Neighbour search: neighbors.md
   - Data sets: datasets.md
-  - Which layout to use: layouts.md
+  - Neighbour search: neighbors.md
   - Loading at scale: loading.md
-  - Data sets on disk: disk.md
+  - Saved files: disk.md
+  - Which layout to use: layouts.md
   - Common surprises: surprises.md
   - API reference: api.md
   - Benchmarks: benchmarks.md

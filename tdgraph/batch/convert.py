@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from tdgraph.batch.core import Core
-from tdgraph.packed.field import Fields, IfPresent
+from tdgraph.packed.field import Fields, IfPresent, with_defaults
 from tdgraph.packed.join import cat
 from tdgraph.packed.model import Packed
 from tdgraph.pyg import read
@@ -30,6 +30,10 @@ class Stored:
         """Why its graphs must be fetched one by one, or ""."""
         raise NotImplementedError
 
+    def _declarations(self) -> Fields:
+        """Its declared roles, which its separate graphs cannot carry."""
+        raise NotImplementedError
+
     def _runs(self, size: int) -> Iterator[Packed]:
         """Its graphs before the transform, in at least one run of at most `size`."""
         raise NotImplementedError
@@ -44,6 +48,8 @@ def read_any(given: Any, fields: Fields | None) -> tuple[Packed, bool]:
         return _transformed(
             read.redeclare(runs[0] if len(runs) == 1 else cat(runs), IfPresent(fields or {})), given, fields
         ), False
+    if isinstance(given, Stored):
+        fields = with_defaults(fields, given._declarations())
     given = read.as_pyg(given)
     if read.is_one_graph(given):
         return read.read(given, fields), True

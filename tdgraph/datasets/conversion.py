@@ -12,7 +12,7 @@ import reprlib
 import signal
 import time
 import traceback
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from multiprocessing.connection import wait
 from typing import Any, NamedTuple
 
@@ -67,8 +67,10 @@ def _packed(rows: list[tuple[int, str, list[Any]]], fields: Fields) -> list[Piec
     return [Piece(described, packed)]
 
 
-def _task(convert: Callable[[Any], Any], fields: Fields, rows: list[tuple[int, Any]]) -> _Done:
-    pieces, good, start = [], [], time.perf_counter()  # type: ignore[var-annotated]
+def _task(convert: Callable[[Any], Any], fields: Fields, rows: Iterable[tuple[int, Any]]) -> _Done:
+    pieces: list[Piece] = []
+    good: list[tuple[int, str, list[Any]]] = []
+    start = time.perf_counter()
     for number, row in rows:
         try:
             good.append((number, _SHORT.repr(row), _graphs_of(convert(row), number)))
@@ -76,7 +78,7 @@ def _task(convert: Callable[[Any], Any], fields: Fields, rows: list[tuple[int, A
             pieces += [*(_packed(good, fields) if good else ()), Piece([(number, _SHORT.repr(row), 0)], error)]
             good = []
     pieces += _packed(good, fields) if good else ()
-    return _Done(pieces, len(rows), time.perf_counter() - start)
+    return _Done(pieces, sum(len(each.rows) for each in pieces), time.perf_counter() - start)
 
 
 class _Tasks:
@@ -85,8 +87,9 @@ class _Tasks:
     def __init__(self, rows: Any) -> None:
         self.rows, self.size = enumerate(rows), 1
 
-    def take(self) -> list[tuple[int, Any]]:
-        return list(itertools.islice(self.rows, self.size))
+    def take(self) -> Iterator[tuple[int, Any]]:
+        """Use each row before you ask for the next, since a source may reuse its buffers."""
+        return itertools.islice(self.rows, self.size)
 
     def learn(self, done: _Done) -> list[Piece]:
         size = sum(
@@ -107,8 +110,8 @@ def converted(rows: Any, convert: Callable[[Any], Any], fields: Fields, workers:
     if workers:
         yield from _in_workers(tasks, work, workers)
     else:
-        while task := tasks.take():
-            yield from tasks.learn(work(task))
+        while (done := work(tasks.take())).rows:
+            yield from tasks.learn(done)
 
 
 class RemoteTraceback(Exception):
@@ -140,8 +143,17 @@ def _serve(pipe: Any, other_end: Any, work: Callable[[Any], _Done], seed: int) -
         seeder(seed)
     with contextlib.suppress(EOFError, ConnectionError):
         while True:
-            done = work(pickle.loads(pipe.recv_bytes()))
+            done = work((number, pickle.loads(row)) for number, row in pipe.recv())
             pipe.send(([_sendable(each) for each in done.pieces], *done[1:]))
+
+
+def _pickled(number: int, row: Any) -> tuple[int, bytes]:
+    try:
+        return number, pickle.dumps(row)
+    except Exception as error:
+        raise TypeError(
+            f"Row {number} cannot be pickled for a worker: {error}. Pass plain values, such as tuples."
+        ) from None
 
 
 def _received(pickled: bytes, trace: str) -> Piece:
@@ -166,10 +178,14 @@ def _in_workers(tasks: _Tasks, work: Callable[[Any], _Done], count: int) -> Iter
             theirs.close()
         while True:
             for pipe in processes:
-                if pipe not in busy and sent - delivered < AHEAD * count and (task := tasks.take()):
+                if (
+                    pipe not in busy
+                    and sent - delivered < AHEAD * count
+                    and (task := [_pickled(*each) for each in tasks.take()])
+                ):
                     busy[pipe], sent = (sent, task[0][0], task[-1][0]), sent + 1
                     with contextlib.suppress(ConnectionError):  # its answer will tell
-                        pipe.send_bytes(pickle.dumps(task))
+                        pipe.send(task)
             if delivered in done:
                 yield from done.pop(delivered)
                 delivered += 1

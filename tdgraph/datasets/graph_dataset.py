@@ -7,6 +7,7 @@ import copy
 import itertools
 import mmap
 import os
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -18,12 +19,13 @@ from torch_geometric.data import Dataset
 from tdgraph.batch import GraphBatch
 from tdgraph.batch.convert import Stored, read_any
 from tdgraph.batch.tensorlike import parse_index
-from tdgraph.datasets.writer import RUN, DatasetWriter
+from tdgraph.datasets.shards import as_one, common_info
+from tdgraph.datasets.writer import DatasetWriter
 from tdgraph.disk import read as disk_read
 from tdgraph.disk.manifest import folder_of
-from tdgraph.disk.values import decode
 from tdgraph.internals import pyg
-from tdgraph.packed.join import cat, reconcile
+from tdgraph.packed.field import Fields, declarations
+from tdgraph.packed.join import cat
 from tdgraph.packed.model import Packed
 from tdgraph.packed.put import checked_ids, put
 from tdgraph.packed.select import narrow, positions, select
@@ -69,7 +71,11 @@ class GraphDataset(Stored, Dataset):  # type: ignore[misc]
         self.info: dict[str, Any] = dict(
             source.info if info is None and isinstance(source, GraphDataset) else info or {}
         )
+        if isinstance(source, (str, os.PathLike)):
+            raise TypeError("The source must be graphs. For a saved data set, call GraphDataset.load(path).")
         self._hold([read_any(source, None)[0]])
+        if isinstance(source, GraphDataset):
+            self._writes: _Writes = source._writes  # they may share their graphs
 
     def _hold(self, parts: Iterable[Packed]) -> None:
         self._parts, self._writes = [GraphBatch._of(part) for part in parts], _Writes()
@@ -96,34 +102,27 @@ class GraphDataset(Stored, Dataset):  # type: ignore[misc]
         if not folders:
             raise ValueError("No path was given")
         parts, manifests = zip(*[disk_read.load(each, data_class) for each in folders])
-        saved: dict[Any, tuple[Any, Any]] = {}
-        for folder, manifest in zip(folders, manifests if info is None else ()):
-            for name, value in manifest.info["dict"] if manifest.info else ():
-                if repr(saved.setdefault(decode(name), (value, folder))[0]) != repr(value):
-                    raise ValueError(
-                        f"{saved[decode(name)][1]} and {folder} differ in info[{name!r}]. Choose one by info=."
-                    )
-        try:
-            joined = reconcile(parts)
-        except ValueError as error:
-            starts = ", ".join(
-                f"{each} at {first}" for each, first in zip(folders, itertools.accumulate(map(len, parts), initial=0))
-            )
-            raise ValueError(f"The shards do not fit together: {error}. Their graphs start so: {starts}") from error
         dataset = cls.__new__(cls)
-        GraphDataset.__init__(dataset, [], transform, {name: decode(own[0]) for name, own in saved.items()} or info)
-        dataset._hold(joined)
+        GraphDataset.__init__(dataset, [], transform, common_info(manifests, folders) if info is None else info)
+        dataset._hold(as_one(parts, folders))
         return dataset
 
     def save(self, path: Path, *, overwrite: bool = False) -> None:
         """Write these graphs in their present order, with `info` and without the transform, whole or not at all."""
         with DatasetWriter(path, overwrite=overwrite, progress=False, info=self.info) as writer:
-            writer.add(map(GraphBatch._of, self._runs(RUN)))
+            stored = copy.copy(self)
+            stored.transform = None
+            writer.add(stored)
 
     def put(self, ids: Any, name: Any, values: Tensor) -> None:
         """As `GraphBatch.put`. `ids` are positions in this data set, and all that share its graphs see the write."""
         ids, parts = checked_ids(ids, len(self)), [each._current() for each in self._parts]
-        if not put(parts, self._numbers(ids), ids, self._parts[0]._tensor_key(name), values):
+        key = self._parts[0]._tensor_key(name)
+        if self.transform is not None and parts[0].schema.roles[key].set[0] == "edge":
+            warnings.warn(
+                f"put writes {name!r} in the stored order of the edges, which a transform may change", stacklevel=2
+            )
+        if not put(parts, self._numbers(ids), ids, key, values):
             self._writes.own = self._writes.shared[0] = self._writes.own + 1
 
     def len(self) -> int:
@@ -164,6 +163,14 @@ class GraphDataset(Stored, Dataset):  # type: ignore[misc]
             return object.__getattribute__(self, name)  # which raises, and with a property's own error
         runs = list(self._runs(max(len(self), 1), name))
         return GraphBatch._of(runs[0] if len(runs) == 1 else cat(runs))[name]
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if "_parts" in vars(self) and name not in vars(self) and name in self._parts[0]:
+            raise AttributeError(f"{name!r} is a field of the graphs. Overwrite it with put(range(len(dataset)), ...).")
+        super().__setattr__(name, value)
+
+    def _declarations(self) -> Fields:
+        return declarations(self._parts[0]._current().schema)
 
     def _numbers(self, items: np.ndarray) -> np.ndarray:
         indices = self.indices()

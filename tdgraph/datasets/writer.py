@@ -9,25 +9,25 @@ import os
 import sys
 import threading
 import warnings
-from collections.abc import Callable, Generator, Iterator, Mapping, Sequence, Sized
+from collections.abc import Callable, Generator, Iterator, Mapping, Sized
 from typing import Any, Literal
 
 import numpy as np
 from torch import Tensor
 from torch.utils.data import Dataset, IterableDataset
-from torch_geometric.data import Batch
+from torch_geometric.data import Batch, Data, HeteroData
 from tqdm.auto import tqdm
 
 from tdgraph.batch.convert import Stored, read_any
 from tdgraph.batch.core import Core
 from tdgraph.datasets.conversion import Piece, converted
 from tdgraph.disk.manifest import folder_of
-from tdgraph.disk.values import encode
+from tdgraph.disk.values import decode, encode
 from tdgraph.disk.write import Transaction
 from tdgraph.internals import pyg
-from tdgraph.packed.field import Fields, IfPresent, check_declarations, declarations, declared
+from tdgraph.packed.field import Fields, IfPresent, check_declarations, declarations, with_defaults
 from tdgraph.packed.indices import check_indices
-from tdgraph.packed.keys import Key
+from tdgraph.packed.keys import NODE, Key
 from tdgraph.packed.model import Packed
 from tdgraph.packed.select import narrow
 from tdgraph.pyg import read
@@ -50,7 +50,7 @@ class DatasetWriter:
         overwrite: replace the data set at `path`, if there is one.
         fields: declared roles, by field name.
         progress: show a progress bar for a data set, and for any other source that takes over a second.
-        info: the `info` of a `GraphDataset`. Without it, an append keeps the saved one.
+        info: the `info` of a `GraphDataset`. An append adds its entries to the saved ones.
 
     Attributes:
         skipped: the number of each row that `add` skipped, counted within its call, and its error.
@@ -83,7 +83,9 @@ class DatasetWriter:
         self._fields, self._progress = fields or {}, progress
         self._warned: set[Key] = set()
         self._transaction = Transaction(folder_of(path, to_read=append), append, overwrite)
-        self._transaction.info = self._transaction.info if info is None else encoded
+        if encoded is not None:
+            saved = self._transaction.info
+            self._transaction.info = encoded if saved is None else encode(decode(saved) | decode(encoded))
         self._open, self._process, self._committed = True, os.getpid(), 0
         self._lock, self._busy = threading.RLock(), False
 
@@ -130,10 +132,11 @@ class DatasetWriter:
         if operator.index(num_workers) < 0 or not (convert is None or callable(convert)):
             raise ValueError("convert must be a function, and num_workers at least 0")
         has_rows = convert is not None or num_workers > 0 or on_error == "skip"
-        if has_rows and (isinstance(source, (str, bytes, os.PathLike)) or read.is_one_graph(source)):
-            raise TypeError(
-                f"Expected an iterable of rows, and a {type(source).__name__} is none. Of a table, pass itertuples()."
-            )
+        if has_rows and (
+            isinstance(source, (str, bytes, os.PathLike, Mapping, Data, HeteroData)) or hasattr(source, "itertuples")
+        ):
+            kind = type(source).__name__
+            raise TypeError(f"A {kind} is no iterable of rows. Of a table, pass a column, or to_dict('records').")
         with self._turn(), self._adding(source, " rows" if has_rows else " graphs") as bar:
             if has_rows:
                 self._add_rows(converted(source, convert or _unchanged, self._declared(), num_workers), on_error, bar)
@@ -147,9 +150,10 @@ class DatasetWriter:
         if not self._open:
             raise RuntimeError("This DatasetWriter is closed")
         before, skipped, is_dataset = self._transaction.written, len(self.skipped), isinstance(source, Dataset)
-        countable = isinstance(source, (Core, Dataset, Sequence, np.ndarray)) and isinstance(source, Sized)
-        hidden = not self._progress or (not isinstance(source, Core) and read.is_one_graph(source))
-        total = len(source) if countable and not isinstance(source, IterableDataset) else None
+        hidden = not self._progress or isinstance(source, (Data, HeteroData, Mapping))
+        total = (
+            len(source) if isinstance(source, Sized) and not (hidden or isinstance(source, IterableDataset)) else None
+        )
         try:
             with tqdm(total=total, unit=unit, delay=0 if is_dataset else 1, disable=hidden) as bar:
                 yield bar
@@ -164,7 +168,7 @@ class DatasetWriter:
         self._transaction.add(piece)
 
     def _add_rows(self, pieces: Generator[Piece, None, None], on_error: str, bar: Any) -> None:
-        before = len(self.skipped)
+        before, empty = len(self.skipped), 0
         with contextlib.closing(pieces):
             for piece in pieces:
                 for number, text, error in self._write_rows(piece):
@@ -173,6 +177,14 @@ class DatasetWriter:
                     error.__cause__ = error.__context__ = None  # their frames may hold much memory
                     self.skipped.append((number, error.with_traceback(None)))
                 bar.update(len(piece.rows))
+                if isinstance(piece.graphs, Packed) and NODE in piece.graphs.segments:
+                    empty += int((piece.graphs.lengths(NODE) == 0).sum())
+        if empty:
+            warnings.warn(
+                f"{empty} graphs have no nodes, as from_smiles gives them for a bad string. To skip such a row, let "
+                "convert return None.",
+                stacklevel=3,
+            )
         if count := len(self.skipped) - before:
             number, error = self.skipped[before]
             warnings.warn(
@@ -197,7 +209,7 @@ class DatasetWriter:
     def _declared(self) -> Fields:
         written = self._transaction.written
         saved = {} if written is None else declarations(written.manifest.schema)
-        return IfPresent({**self._fields, **{key: saved[key] for key in saved if not declared(self._fields, key)}})
+        return IfPresent(with_defaults(self._fields, saved) or {})
 
     def _pieces(self, source: Any) -> Iterator[Packed]:
         if isinstance(source, Stored) and source.transform is None and not source._why_not_packed():
@@ -214,12 +226,12 @@ class DatasetWriter:
             if packed_already:
                 yield from itertools.chain.from_iterable(map(self._pieces, run))
             else:
-                yield from self._pack(run)
+                yield from self._pack(run, source._declarations() if isinstance(source, Stored) else {})
 
-    def _pack(self, samples: Iterator[Any]) -> Iterator[Packed]:
+    def _pack(self, samples: Iterator[Any], stored: Fields) -> Iterator[Packed]:
         while graphs := _take(samples, len(self)):
             numbers = range(len(self), len(self) + len(graphs))
-            piece = read_graphs(graphs, self._declared(), (), numbers)
+            piece = read_graphs(graphs, with_defaults(self._declared(), stored), (), numbers)
             check_indices(piece, None, self._warned, numbers)
             yield piece
 
@@ -231,6 +243,8 @@ class DatasetWriter:
 
     def _commit(self) -> None:
         try:
+            if self.skipped and not len(self):
+                raise ValueError(f"Every row was skipped, so nothing is saved. The first: {self.skipped[0][1]!r}")
             if self._transaction.written is None:
                 self._transaction.add(read_graphs([]))
             elif len(self):

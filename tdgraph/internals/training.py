@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -46,3 +48,13 @@ def mark_stepped(optimizer: Any) -> None:
 
 def argument_names(operator: Any) -> list[str]:
     return [each.name for each in operator._schema.arguments]
+
+
+@contextlib.contextmanager
+def capturing_older_nodes() -> Iterator[None]:
+    """A kept output ties its parameters' autograd nodes to an earlier stream. torch 2.13 can undo that."""
+    with contextlib.ExitStack() as stack:
+        if override := getattr(torch.autograd.graph, "set_override_stale_capture_stream", None):
+            stack.callback(override, torch._C._override_stale_capture_stream())
+            override(True)
+        yield

@@ -10,6 +10,7 @@ import torch
 from torch.utils.data import DataLoader as TorchLoader
 from torch.utils.data import IterableDataset
 
+from tdgraph.datasets import GraphDataset
 from tdgraph.internals.frameworks import lightning_fetches_to_train
 from tdgraph.internals.torch import set_workers_of, workers_of
 from tdgraph.loading import checkpoint
@@ -23,7 +24,7 @@ from tdgraph.loading.sampling import Tickets, Turn, draw_seed, epoch_keeper, len
 from tdgraph.loading.sources import NotPacked, Resolver, unwrapped, writable
 from tdgraph.loading.transformed import chain_of
 from tdgraph.packed import put
-from tdgraph.packed.field import Fields
+from tdgraph.packed.field import Fields, with_defaults
 from tdgraph.packed.pad import Padding
 from tdgraph.pyg.chains import takes_batches
 
@@ -90,7 +91,9 @@ class DataLoader(TorchLoader):  # type: ignore[type-arg]
         self.follow_batch, self.exclude_keys, self.output, self.fields = follow_batch, exclude_keys, output, fields
         self.device, self.pad_to, self.batch_transform, self.with_ids = device, pad_to, batch_transform, with_ids
         padding, exclude = None if pad_to is None else Padding(**pad_to), tuple(exclude_keys or ())
-        self._collater = self._collater_class(tuple(follow_batch or ()), exclude, output == "pyg", fields, padding)
+        stored = [each._declarations() for each in unwrapped(original(dataset)) if isinstance(each, GraphDataset)]
+        roles = with_defaults(fields, {key: field for each in stored for key, field in each.items()})
+        self._collater = self._collater_class(tuple(follow_batch or ()), exclude, output == "pyg", roles, padding)
         self._collater.with_ids = with_ids
         dataset, collate_fn = original(dataset), original(kwargs.pop("collate_fn", None))
         if collate_fn is None or type(collate_fn) in (Collater, PygCollater):
@@ -282,6 +285,8 @@ class _Epoch:
             if fetcher.gather is None or fetcher.has_batch_steps:
                 check_batch(budget, fetched)
         progress.delivered += 1
+        if self.inner.num_workers and progress.delivered == length(loader):
+            put.copied.pop(self, None)
         if tickets is not None:
             tickets.deliver(place)
             if budget is not None and budget.epoch == tickets.epoch:

@@ -61,6 +61,14 @@ def guarded(x: Any) -> Any:
     return torch.where(along(mask, x), x, x[:1].detach())
 
 
+def guarded_apart(x: Any) -> Any:
+    """As `guarded`, with the real rows in turn, for a layer that may divide by the difference of two rows."""
+    if (mask := real_rows(x)) is None or not x.is_floating_point():
+        return x
+    rows = torch.arange(x.shape[0], device=x.device) % mask.sum().clamp(min=1)
+    return torch.where(along(mask, x), x, x.detach().index_select(0, rows))
+
+
 def guarded_result(x: Any) -> Any:
     """As `guarded`, or loud."""
     if (mask := real_rows(x)) is None or not (
@@ -69,4 +77,6 @@ def guarded_result(x: Any) -> Any:
         return guarded(x)
     height = 2 * torch.where(along(mask, x), x.detach(), 0).nan_to_num(0, 0, 0).abs().max() + 1
     rows, columns = (torch.arange(each, device=x.device) for each in (x.shape[0], x[0].numel()))
-    return torch.where(along(mask, x), x, height * ((rows[:, None] + columns) % 2 * 2 - 1).view(x.shape))
+    signs = (rows[:, None] + columns) % 2 * 2 - 1
+    apart = 1.5 + (rows[:, None] * (columns + 1)).sin() / 2  # no two rows are equal
+    return torch.where(along(mask, x), x, (height * signs * apart).to(x.dtype).view(x.shape))

@@ -9,10 +9,11 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+from torch_geometric.nn import Linear
 
 from tdgraph.internals.torch import has_own_parameters, hooking_all_modules
 from tdgraph.nn import norms
-from tdgraph.nn.masks import Active, Masks, guarded, guarded_result
+from tdgraph.nn.masks import Active, Masks, guarded, guarded_apart, guarded_result
 
 
 def ignore_padding(batch: Any) -> contextlib.AbstractContextManager[None]:
@@ -60,7 +61,8 @@ def _is_guarded(module: torch.nn.Module) -> bool:
 
 
 def _before(module: torch.nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
-    return tuple(guarded(each) for each in args) if _is_guarded(module) and torch.is_grad_enabled() else None
+    guard = guarded if isinstance(module, (torch.nn.Linear, Linear)) else guarded_apart
+    return tuple(guard(each) for each in args) if _is_guarded(module) and torch.is_grad_enabled() else None
 
 
 def _after(module: torch.nn.Module, args: Any, out: Any) -> Any:

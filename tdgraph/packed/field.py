@@ -126,3 +126,9 @@ def as_field(key: Key, role: Role) -> Field:
 def declarations(schema: Schema) -> IfPresent:
     """What was declared for `schema`, for graphs that are to join it."""
     return IfPresent({key: as_field(key, role) for key, role in schema.roles.items() if role.declared})
+
+
+def with_defaults(fields: Fields | None, defaults: Fields) -> Fields | None:
+    """`fields`, and the `declarations` of stored graphs for what it leaves open."""
+    more = {key: field for key, field in defaults.items() if not declared(fields, key)}
+    return IfPresent({**(fields or {}), **more}) if more else fields

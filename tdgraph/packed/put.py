@@ -39,7 +39,9 @@ def versions(packed: Packed) -> list[int]:
 def checked_ids(ids: Any, count: int) -> np.ndarray:
     ids = positions(ids)
     if len(ids) and (ids.min() < 0 or ids.max() >= count):
-        raise IndexError(f"ids holds {ids[(ids < 0) | (ids >= count)][0]}, which is none of the {count} graphs")
+        wrong = ids[(ids < 0) | (ids >= count)][0]
+        hint = ". Leave out the padding." * bool(wrong == -1)
+        raise IndexError(f"ids holds {wrong}, which is none of the {count} graphs{hint}")
     return ids
 
 
@@ -104,7 +106,7 @@ def _writable(packed: Packed, key: Key) -> Tensor:
     if is_lost or any(each is column.untyped_storage() for own in copied.values() for each in own):
         raise RuntimeError(
             f"A loader's workers have copies of {name}, so not all would see this write. Use num_workers=0, write "
-            "after the epoch, or call share_memory_() on the graphs before it."
+            "after the epoch, or keep the graphs in a GraphBatch in shared memory."
         )
     return column
 

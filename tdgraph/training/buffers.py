@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -15,19 +16,29 @@ from tdgraph.internals import pyg
 from tdgraph.nn.masks import Masks
 from tdgraph.ops.segments import upload
 from tdgraph.packed.indices import along_rows
-from tdgraph.packed.keys import GRAPH, NODE, own_set
+from tdgraph.packed.keys import GRAPH, NODE, own_set, set_name
 from tdgraph.training.layout import Column, Counts, Layout
+
+
+def filler(shape: Sequence[int]) -> Tensor:
+    """Fixed values between 0.5 and 1.5, in no pattern. So no distance, angle or norm of them is degenerate."""
+    return torch.rand(shape, generator=torch.Generator().manual_seed(0), device="cpu", dtype=torch.float32) + 0.5
 
 
 class Buffers:
     """`fill` copies a batch in. `padded` then works on the device alone, so it can be a part of a CUDA graph.
 
-    The rows after the real ones keep what earlier batches left there, which is harmless for all but indices.
+    All padding rows belong to the last graph. Their floats are a `filler`, and their indices point to padding. Their
+    other integers are zeros, or what an earlier batch left there.
     """
 
     def __init__(self, layout: Layout, size: Counts, device: torch.device) -> None:
         self.layout, self.size, self.counts, self.device = layout, size, size, device
         self.tensors = [torch.zeros(each.shape(size), dtype=each.dtype, device=device) for each in layout.columns]
+        self._fillers = [
+            filler(each.shape).to(each) if each.is_floating_point() and not own.points_to else None
+            for own, each in zip(layout.columns, self.tensors)
+        ]
         self._counts = torch.zeros(len(size), dtype=torch.int64, device=device)
         self._places = torch.arange(max(size.values()) + 1, device=device)
         self._sets = {rows: key for key, rows in size.items()}
@@ -45,14 +56,16 @@ class Buffers:
         counts = dict(zip(self.size, self._counts.unbind()))
         real = {key: self._places[:rows] < counts[key] for key, rows in self.size.items()}
         fields: pyg.Mappings = {store: {} for store in self.layout.names}
-        for each, buffer in zip(self.layout.columns, self.tensors):
+        for each, buffer, spare in zip(self.layout.columns, self.tensors, self._fillers):
             if each.kind == "offsets":
-                buffer = torch.where(self._places[: len(buffer)] <= counts[GRAPH], buffer, self.size[each.set])
+                places = self._places[: len(buffer)]
+                later = torch.where(places < self.size[GRAPH], counts[each.set], self.size[each.set])
+                buffer = torch.where(places <= counts[GRAPH], buffer, later.to(buffer.dtype))
             elif each.kind == "owners":
-                buffer = torch.where(real[each.set], buffer, counts[GRAPH].to(buffer.dtype))
-            elif each.points_to:
-                spread = self._spread(each, buffer, counts).to(buffer.dtype)
-                buffer = torch.where(along_rows([real[each.set]], buffer, each.dim), buffer, spread)
+                buffer = torch.where(real[each.set], buffer, self.size[GRAPH] - 1)
+            elif each.points_to or spare is not None:
+                spare = self._spread(each, buffer, counts) if spare is None else spare
+                buffer = torch.where(along_rows([real[each.set]], buffer, each.dim), buffer, spare.to(buffer.dtype))
             fields[each.store][each.name] = buffer.detach()
         vectors = []
         for store, own in fields.items():
@@ -89,6 +102,9 @@ class Buffers:
 
     def _batch(self, fields: pyg.Mappings, graphs: int) -> Any:
         return pyg.build_batch(self.layout.data_class, fields, graphs, {None: {}}, {None: {}}, {})
+
+    def __str__(self) -> str:
+        return ", ".join(f"{rows} {set_name(key)}" for key, rows in self.size.items())
 
     def follows_graphs(self, rows: int) -> bool:
         """Whether the real share of a tensor with so many rows depends on the number of graphs alone."""

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from tdgraph.internals.training import capturing_older_nodes
 from tdgraph.ops.derived import one_capture
 
 
@@ -19,7 +20,8 @@ class Recorder:
 
     def __init__(self, device: torch.device) -> None:
         self.device, self.stream, self.pool = device, torch.cuda.Stream(device), torch.cuda.graph_pool_handle()
-        self._last: Any = None  # a pool cannot be used again once all its graphs are gone
+        # None is freed before the others, which share its pool and its stream's workspace of cuBLAS.
+        self._graphs: list[torch.cuda.CUDAGraph] = []
 
     @staticmethod
     def serves(device: torch.device) -> bool:
@@ -38,13 +40,13 @@ class Recorder:
 
     def record(self, function: Callable[[], Any]) -> tuple[Callable[[], None], Any]:
         """What replays `function`, and its result, which each replay fills. Nothing has run yet."""
-        graph = torch.cuda.CUDAGraph()
+        self._graphs.append(graph := torch.cuda.CUDAGraph())
         # The mode lets a loader's thread pin memory meanwhile. The outer block restores the stream after a failure.
         with (
             torch.cuda.stream(self.stream),
             torch.cuda.graph(graph, self.pool, self.stream, "thread_local"),
             one_capture(),
+            capturing_older_nodes(),
         ):
             result = function()
-        self._last = graph
         return graph.replay, result

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import random
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -11,8 +12,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tdgraph.training.buffers import filler
+
 Outcome = dict[str, list[Any]]  # what a pass gave, such as "gradients"
-_TOLERANCES = {torch.float64: 1e-7, torch.float32: 2e-3}
+# For values and for gradients. Rounding may flip a ReLU or a maximum, and a gradient then jumps.
+_TOLERANCES = {torch.float64: (1e-7, 1e-6), torch.float32: (2e-3, 0.05)}
+_TF32, _HALF = (0.01, 0.15), (0.05, 0.3)
 
 
 class Refusal(RuntimeError):
@@ -48,13 +53,25 @@ def copied(values: Sequence[Any]) -> list[Any]:
     return [each.detach().clone() if isinstance(each, Tensor) else each for each in values]
 
 
+@contextlib.contextmanager
+def awakened(parameters: Sequence[Tensor], device: torch.device) -> Iterator[None]:
+    """Parameters that start at or near zero get other values meanwhile, since they would hide what they multiply."""
+    dormant = [each for each in parameters if each.requires_grad and each.numel() and each.detach().abs().max() < 1e-3]
+    with untouched((), dormant, device):
+        for each in dormant:
+            each.data.copy_((filler(each.shape) - 1) / math.sqrt(each[0].numel() if each.dim() else 1))
+        yield
+
+
 def difference(got: Outcome, expected: Outcome, is_rough: bool = False) -> str:
     """What differs by more than rounding, in words, or "". `is_rough` says that it was computed in half precision."""
-    dtypes = {each.dtype for values in expected.values() for each in values if isinstance(each, Tensor)}
-    tolerance = max((_TOLERANCES.get(each, 0.05) for each in dtypes if each.is_floating_point), default=0)
+    tensors = [each for values in expected.values() for each in values if isinstance(each, Tensor)]
+    limits = [_TOLERANCES.get(each.dtype, _HALF) for each in tensors if each.is_floating_point()] + [_HALF] * is_rough
+    if any(each.is_cuda and each.dtype is torch.float32 for each in tensors):
+        limits += [_TF32] * (torch.backends.cuda.matmul.fp32_precision == "tf32")
     for name, values in expected.items():
         error = _error(got[name], values, together=name == "gradients")
-        if error > (0.05 if is_rough else tolerance):
+        if error > max(limits, default=(0, 0))[name == "gradients"]:
             return (
                 f"the {name} by {error:.2g} of their size"
                 if np.isfinite(error)

@@ -14,7 +14,8 @@ from torch_geometric.data import Batch
 
 from tdgraph.batch import GraphBatch
 from tdgraph.internals import pyg
-from tdgraph.internals.training import count_hooks, walk
+from tdgraph.internals.training import count_hooks, tree_flatten, walk
+from tdgraph.training.checks import copied
 from tdgraph.training.update import Update
 
 
@@ -34,6 +35,7 @@ class Job:
         self.roots = [model, *([loss_fn] if isinstance(loss_fn, torch.nn.Module) else [])]
         self.plain_call = self.caller(None)
         self.is_checking = self._is_exact = False
+        self.seen: list[Any] = []  # the outputs that the loss got last, in a check
         self.needs_grad = False  # even to predict, as for forces
 
     @property
@@ -69,6 +71,7 @@ class Job:
 
     def loss(self, out: Any, batch: Any) -> Tensor:
         with self._casting():
+            self.seen = copied(tree_flatten(out)[0]) if self.is_checking else []
             loss = self.loss_fn(out, batch)
         if not isinstance(loss, Tensor) or loss.numel() != 1:
             found = f"the shape {list(loss.shape)}" if isinstance(loss, Tensor) else f"a {type(loss).__name__}"

@@ -89,10 +89,11 @@ class Layout:
         return counts if is_tied and all(target in counts for _, target in self.links) else None
 
     def fits(self, counts: Counts, size: Counts) -> bool:
-        """Each set needs a spare row, and padding edges need enough spare nodes to form no hub."""
+        """Each set needs a spare row, and padding edges need enough spare nodes to form no loop and no hub."""
         spare = {key: size[key] - count for key, count in counts.items()}
         return min(spare.values()) > 0 and all(
-            spare[rows] <= spare[target] * max(MOST_DEGREE, 2 * size[rows] / size[target])
+            (spare[target] > 1 or target == GRAPH)
+            and spare[rows] <= spare[target] * max(MOST_DEGREE, 2 * size[rows] / size[target])
             for rows, target in self.links
         )
 

@@ -56,7 +56,8 @@ class Training(Program):
 
     def outcome(self, result: Any) -> Outcome:
         gradients = copied([each.grad for each in self.job.parameters])
-        return {"losses": copied([result]), "gradients": gradients, "buffers": super().outcome(())["buffers"]}
+        own = {"outputs": self.job.seen, "losses": copied([result]), "gradients": gradients}
+        return super().outcome(()) | own
 
     def plainly(self, batch: Any) -> Tensor:
         self._set_gradients()
@@ -111,6 +112,11 @@ class Training(Program):
         leaves, structure = runner("forward", first)
         obstacle = self.watch.obstacle
         loss, found = self._loss_between(leaves, structure, batch)
+        if self.job.is_checking and self.recorder is not None:
+            try:
+                self._loss_between(leaves, structure, batch)  # as after a replay
+            except RuntimeError:
+                obstacle = "loss_fn reads a tensor that the forward pass has stored. Return it as an output."
         self.watch.obstacle = obstacle  # the loss is not captured
         if pending:
             self._seeds[runner is directly] = {at: each.clone() for at, each in found.items()}

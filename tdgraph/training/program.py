@@ -16,11 +16,15 @@ from tdgraph.nn.masks import Masks, guarded_result
 from tdgraph.nn.padding import masking
 from tdgraph.training.buffers import Buffers
 from tdgraph.training.capture import Recorder
-from tdgraph.training.checks import Outcome, Refusal, copied, difference, host_chance, untouched
+from tdgraph.training.checks import Outcome, Refusal, awakened, copied, difference, host_chance, untouched
 from tdgraph.training.job import Job
 from tdgraph.training.watch import Watch
 
 AUDIT_EVERY = 500  # calls of one program
+_ADVICE = (
+    "Look for a mean, a maximum or a count over all nodes, edges or graphs; for another tensor with as many rows as a "
+    "padded set; and for a value that reaches loss_fn through the model or the batch, and not as an output."
+)
 Runner = Callable[[str, Callable[[], Any]], Any]  # runs a named pass, or replays it
 
 
@@ -46,11 +50,12 @@ class Program:
         self.calls = self.replays = 0
         self._recorded: dict[str, tuple[Callable[[], None], Any]] = {}
         self._premises: Any = None
+        self._is_loud = False
 
     def __call__(self, batch: Any, fill: Callable[[], None], premises: Any) -> Any:
         """`fill` puts `batch` into the buffers. A recording holds for as long as its `premises` stay the same."""
         is_due = self.calls % AUDIT_EVERY == 0
-        if is_due and (self.recorder is None or self.calls <= AUDIT_EVERY):  # a new model may hide what it sees
+        if is_due and (self.recorder is None or self.calls <= AUDIT_EVERY):  # an untrained model may hide a leak
             with self._warming_up():
                 self.check(batch, fill)
         self.calls += 1
@@ -116,9 +121,9 @@ class Program:
         return fault
 
     def check(self, batch: Any, fill: Callable[[], None]) -> None:
-        """Raise a `Refusal` unless loud padding gives what the plain loop does, and a recorder could capture that."""
+        """Raise a `Refusal` unless any padding gives the plain loop's result, and a recorder could capture it."""
         job, has_halves = self.job, any(each.is_floating_point() and each.itemsize < 4 for each in self.buffers.tensors)
-        with job.checking(not has_halves):
+        with job.checking(not has_halves), awakened(job.parameters, job.device):
             with untouched(job.buffers, (), job.device):
                 own = job.moved(_own_copy(batch))
                 with Watch(job.device):
@@ -127,16 +132,20 @@ class Program:
             self.compare(batch, fill, expected)
 
     def compare(self, batch: Any, fill: Callable[[], None], expected: Outcome) -> None:
+        for is_loud in (True, False):
+            self._compare(batch, fill, expected, is_loud)
+
+    def _compare(self, batch: Any, fill: Callable[[], None], expected: Outcome, is_loud: bool) -> None:
         job, self.watch, own = self.job, Watch(self.job.device), self.job.moved(_own_copy(batch))
         fill()
         with untouched(job.buffers, (), job.device):
-            chance = host_chance()
+            chance, self._is_loud = host_chance(), is_loud
             try:
                 with self.watch:
                     result = self.run(own, directly, is_trial=True)
             except Exception as error:
                 raise Refusal(
-                    f"The model sees the padding, or needs what a padded batch lacks. It raised {error!r}."
+                    f"The model sees the padding, or needs what a padded batch lacks. It raised {error!r}. {_ADVICE}"
                 ) from error
             got, obstacle = self.outcome(result), self.watch.obstacle
             if host_chance() != chance:
@@ -146,17 +155,14 @@ class Program:
         if self.recorder is not None and obstacle:
             raise Refusal(f"The model cannot be captured: {obstacle}")
         if fault := difference(got, expected):
-            raise Refusal(
-                f"The model sees the padding, which changes {fault}. Look for a mean, a maximum or a count over all "
-                "nodes, edges or graphs, and pool by `batch` instead."
-            )
+            raise Refusal(f"The model sees the padding to {self.buffers}, which changes {fault}. {_ADVICE}")
 
     def forward(self) -> tuple[list[Any], Any, Masks]:
         """The leaves of the padded output, its structure, and the masks."""
         batch, masks = self.buffers.padded(self.pools)
-        masks.is_loud = self.job.is_checking
+        masks.is_loud = self.job.is_checking and self._is_loud
         with masking(masks):
-            for fields in pyg.mappings(batch).values() if self.job.is_checking else ():
+            for fields in pyg.mappings(batch).values() if masks.is_loud else ():
                 fields.update({name: guarded_result(value) for name, value in fields.items()})
             leaves, structure = tree_flatten(self.job.run(batch, self.call))
         if odd := [each for each in leaves if not isinstance(each, (Tensor, int, float, str, type(None)))]:

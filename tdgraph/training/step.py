@@ -17,7 +17,7 @@ from tdgraph.batch import GraphBatch
 from tdgraph.internals import pyg
 from tdgraph.internals.training import tree_flatten, tree_unflatten
 from tdgraph.ops.errors import LateErrors
-from tdgraph.packed.keys import GRAPH, set_name
+from tdgraph.packed.keys import GRAPH
 from tdgraph.training.buffers import Buffers
 from tdgraph.training.capture import Recorder
 from tdgraph.training.checks import Refusal
@@ -87,6 +87,7 @@ class TrainStep:
     def reset(self) -> None:
         """Forget the sizes, the checks and all that was captured."""
         job = self._job
+        job.update.release()
         job.update = Update(job.update.optimizer, job.update.max_grad_norm)
         self._sizes: dict[Layout, list[Buffers]] = {}
         self._programs: dict[Any, Program] = {}
@@ -137,6 +138,8 @@ class TrainStep:
             if self._mode != "auto":
                 raise
             self._refusals[kind] = str(refusal)
+            if kind is Training:
+                self._job.update.release()
             self._programs = {key: each for key, each in self._programs.items() if type(each) is not kind}
             warnings.warn(f"{refusal} TrainStep takes eager steps instead.", stacklevel=3)
             return _ELSEWHERE
@@ -199,10 +202,10 @@ class TrainStep:
             return f"Steps are eager, since {reason}."
         lines = [f"{kind.__name__} is eager. {reason}" for kind, reason in self._refusals.items()]
         for each in self._programs.values():
-            size = ", ".join(f"{rows} {set_name(key)}" for key, rows in each.buffers.size.items())
             parts = "" if getattr(each, "is_whole", True) else ", with the loss between two passes"
             lines.append(
-                f"{type(each).__name__} padded to {size}{parts}: {each.calls} calls, {each.replays} of them replays."
+                f"{type(each).__name__} padded to {each.buffers}{parts}: "
+                f"{each.calls} calls, {each.replays} of them replays."
             )
         if self._rows[1]:
             lines.append(f"{1 - self._rows[0] / self._rows[1]:.1%} of all rows were padding.")

@@ -26,6 +26,7 @@ class Update:
         self.optimizer, self.max_grad_norm = optimizer, max_grad_norm
         self.is_inside, self._changes = False, 0
         self._settings: Any = None
+        self._has_moved_steps = False
         self._rates: dict[tuple[int, torch.device], tuple[Tensor, Any]] = {}  # and the value that each has
 
     def parameters(self) -> list[Tensor]:
@@ -51,6 +52,7 @@ class Update:
         )
         members = [list(map(id, group["params"])) for group in groups], list(map(Tensor.data_ptr, parameters))
         if not self.is_inside:
+            self.release()
             return members
         for at, group in enumerate(groups):
             dtype = torch.float32 if device.type == "cuda" else torch.float64  # as the fused kernels read it
@@ -59,9 +61,17 @@ class Update:
                 self._rates[at, device] = rate.fill_(group["lr"]), group["lr"]
         for own in self.optimizer.state.values():
             if isinstance(step := own.get("step"), Tensor) and (step.device != device or step.dtype != torch.float32):
-                own["step"] = step.to(device, torch.float32)
+                own["step"], self._has_moved_steps = step.to(device, torch.float32), True
         mark_stepped(self.optimizer)
         return members, settings, list(map(Tensor.data_ptr, self.state()))
+
+    def release(self) -> None:
+        """The ordinary step reads its counts on the host, so they go back there."""
+        for group in self.optimizer.param_groups if self._has_moved_steps else ():
+            for own in map(self.optimizer.state.get, group["params"]):
+                if own and "step" in own and not (group.get("fused") or group.get("capturable")):
+                    own["step"] = own["step"].cpu()
+        self._has_moved_steps = False
 
     def clip(self) -> None:
         if self.max_grad_norm is not None:

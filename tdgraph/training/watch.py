@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch_geometric.nn.aggr import Aggregation
 
 from tdgraph.internals.training import TorchDispatchMode, argument_names, tree_flatten
 
@@ -20,24 +21,32 @@ _POOLS = ("global_add_pool", "global_mean_pool", "global_max_pool")
 _REMEDIES = {
     **dict.fromkeys(["GCNConv", "GATConv", "GATv2Conv", "GPSConv"], _FUSE),
     **{name: f"Use tdgraph.nn.{name}, or give it size=batch.num_graphs." for name in _POOLS},
+    **dict.fromkeys(["radius_graph", "knn_graph", "radius", "knn", "fps"], "Search in the data set's transform."),
     "to_dense_batch": "Use tdgraph.nn.to_dense_batch with max_num_nodes, or tdgraph.ops.segment_attention.",
+    "Aggregation": "Give it dim_size=batch.num_graphs.",
+    "BatchNorm1d": "Give it a momentum.",
 }
+_LIBRARIES = ("torch", "torch_geometric", "tdgraph")
 
 
 def _culprit() -> str:
-    """The innermost call of PyG's that has a known remedy, or else the innermost line of the user's."""
+    """The innermost call that has a known remedy, or else the innermost line of the user's."""
     place = ""
     for frame, line in traceback.walk_stack(sys._getframe()):
-        module = frame.f_globals.get("__name__", "")
+        module, owner = frame.f_globals.get("__name__", ""), type(frame.f_locals.get("self"))
         if module in ("tdgraph.training.job", "tdgraph.training.passes"):
             break
-        for name in (frame.f_code.co_name, type(frame.f_locals.get("self")).__name__):
-            if module.startswith("torch_geometric") and name in _REMEDIES:
-                is_fused = type(frame.f_locals.get("self")).__module__.startswith("tdgraph")
-                return f"in PyG's {name}. {'tdgraph.nn.explain(model) may say why.' if is_fused else _REMEDIES[name]}"
-        if not place and module.partition(".")[0] not in ("torch", "torch_geometric", "tdgraph"):
-            place = f" in {frame.f_code.co_name} ({Path(frame.f_code.co_filename).name}, line {line})"
-    return f"{place.strip() or 'in the model'}. Use operations whose shapes do not depend on values."
+        library, function = module.partition(".")[0], frame.f_code.co_name
+        if library not in _LIBRARIES:
+            place = place or f"in {function} ({Path(frame.f_code.co_filename).name}, line {line})"
+            continue
+        is_aggregation = function == "__call__" and issubclass(owner, Aggregation)
+        for name, key in ((function, function), (owner.__name__, "Aggregation" if is_aggregation else owner.__name__)):
+            if key in _REMEDIES and (library != "tdgraph" or module == "tdgraph.neighbors"):
+                is_fused = _REMEDIES[key] == _FUSE and owner.__module__.startswith("tdgraph")
+                remedy = "tdgraph.nn.explain(model) may say why." if is_fused else _REMEDIES[key]
+                return f"in {name}. {remedy}" if library != "torch_geometric" else f"in PyG's {name}. {remedy}"
+    return f"{place or 'in the model'}. Use batch.num_graphs for a count, and torch.where for a choice."
 
 
 class Watch(TorchDispatchMode):
@@ -61,7 +70,7 @@ class Watch(TorchDispatchMode):
             args, kwargs = tuple(given.values())[: len(args)], {each: given[each] for each in kwargs or ()}
         out = func(*args, **kwargs or {})
         if not self.obstacle and (fault := self._fault(func, name, given, out)):
-            self.obstacle = f"{name} {fault}, {_culprit()}"
+            self.obstacle = f"{'item' if name == '_local_scalar_dense' else name}() {fault}, {_culprit()}"
         if torch.Tag.nondeterministic_seeded in func.tags and isinstance(out, Tensor):
             _fix_draw(name, given, out)
         return out

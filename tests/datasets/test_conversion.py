@@ -84,3 +84,23 @@ def test_rows_are_read_only_a_little_ahead(tmp_path, monkeypatch):
     graphs = GraphBatch.load(tmp_path)
     assert max(ahead) <= 2 * 4 * conversion.AHEAD and graphs.y.tolist() == list(range(100))
     assert len(graphs.x.unique()) == 100  # each worker has a seed of its own
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_source_that_reuses_its_buffer(workers, tmp_path):
+    x = torch.zeros(1, 1)
+    with DatasetWriter(tmp_path) as writer:
+        writer.add((Data(x=x.fill_(at)) for at in range(9)), num_workers=workers, on_error="skip")
+    assert GraphBatch.load(tmp_path).x[:, 0].tolist() == list(range(9))
+
+
+def test_no_good_row_replaces_nothing(tmp_path):
+    with DatasetWriter(tmp_path) as writer, pytest.warns(UserWarning, match="1 graphs have no nodes"):
+        writer.add([0, 2], lambda row: Data(x=torch.ones(row, 1)))
+    with (
+        pytest.raises(ValueError, match="Every row was skipped"),
+        DatasetWriter(tmp_path, overwrite=True) as writer,
+        pytest.warns(UserWarning, match="2 rows"),
+    ):
+        writer.add(["a", "b"], parse, on_error="skip")
+    assert len(GraphBatch.load(tmp_path)) == 2

@@ -15,7 +15,7 @@ from torch_geometric import loader as pyg
 from torch_geometric.data import Batch, Data
 
 import tdgraph.transforms as T
-from tdgraph import BudgetSampler, DataLoader, DatasetWriter, GraphBatch, GraphDataset
+from tdgraph import BudgetSampler, DataLoader, DatasetWriter, Field, GraphBatch, GraphDataset
 from tests.graphs import InMemory, assert_same, citation, random_edges
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(fork|worker processes)")
@@ -97,7 +97,7 @@ def test_what_pyg_scripts_ask_for(make):
 def test_info(tmp_path):
     info, paths = {"tasks": ["é", "b"], "mean": torch.ones(2), "std": float("nan")}, [tmp_path / each for each in "abc"]
     GraphDataset(labelled(4), T.Constant(), info).shuffle()[:3].save(paths[0])
-    with DatasetWriter(paths[0], append=True) as writer:
+    with DatasetWriter(paths[0], append=True, info={"tasks": info["tasks"]}) as writer:
         writer.add(labelled(1))
     with DatasetWriter(paths[1], info={"std": float("nan"), "job": 2}) as writer:
         writer.add(GraphDataset(labelled(2)))
@@ -117,6 +117,13 @@ def test_shards_that_differ_and_format_1(tmp_path):
     GraphDataset([Data(x=torch.ones(2, 2))]).save(tmp_path / "b")
     with pytest.raises(ValueError, match="is missing in graph 2.*b at 2"):
         GraphDataset.load([tmp_path / "a", tmp_path / "b"])
+    for at, x in enumerate([torch.ones(2, 2).double(), torch.ones(2, 3)]):
+        GraphDataset([Data(x=x)]).save(tmp_path / str(at))
+        with pytest.raises(ValueError, match=f"rows of 'x' are torch.float32 of the shape .2. in .*b and .*{at}"):
+            GraphDataset.load([tmp_path / "b", tmp_path / str(at)])
+    turned = [Data(**dict(reversed(each.to_dict().items()))) for each in labelled(2)]
+    GraphDataset(turned).save(tmp_path / "turned")
+    assert DataLoader(GraphDataset.load([tmp_path / "a", tmp_path / "turned"])).explain().startswith("gather")
     old = Path(__file__).parents[1] / "data" / "format-1"
     assert GraphDataset.load(old).info == {}
     assert_same(GraphDataset.load([old, old])[-1], GraphBatch.load(old)[-1].to_pyg())
@@ -208,9 +215,11 @@ def test_workers_see_a_write_or_it_raises(transform):
     ours = DataLoader(dataset, 12, num_workers=1, persistent_workers=True)
     theirs = pyg.DataLoader(dataset, 12, num_workers=1, persistent_workers=True)
     list(theirs)
-    for _ in ours:
-        with pytest.raises(RuntimeError, match="workers have copies of 'y'"):
-            dataset.put(ids, "y", ids)
+    next(epoch := iter(ours))
+    with pytest.raises(RuntimeError, match="workers have copies of 'y'"):
+        dataset.put(ids, "y", ids)
+    next(epoch)
+    dataset.put(ids, "y", ids + 1)
     next(iter(ours))
     dataset.put(ids, "y", ids)
     assert_close(torch.cat([batch.y for batch in ours]), ids)
@@ -224,3 +233,27 @@ def test_workers_see_a_write_to_shared_memory():
         graphs.put([23], "y", torch.tensor([7]))
         last = batch.y[-1]
     assert last == 7
+
+
+def test_declared_roles_hold_behind_a_transform_of_single_graphs(tmp_path):
+    graph = Data(x=torch.ones(2, 1), parent=torch.tensor([0, 1]), class_index=torch.tensor([1]))
+    fields = {"parent": Field("node", points_to="node"), "class_index": Field("graph")}
+    dataset = GraphDataset(GraphBatch.from_pyg([graph] * 3, fields), PT.Constant())
+    with DatasetWriter(tmp_path) as writer:
+        writer.add(dataset)
+    for batch in (next(iter(DataLoader(dataset, 3))), GraphDataset(dataset), GraphBatch.load(tmp_path)):
+        assert batch.parent.tolist() == list(range(6)) and batch.class_index.tolist() == [1, 1, 1]
+
+
+def test_what_would_be_lost(tmp_path):
+    class Shifted(GraphDataset):
+        def get(self, idx):
+            return super().get(idx).update({"y": torch.tensor([100])})
+
+    Shifted(labelled(2)).save(tmp_path)
+    dataset = GraphDataset.load(tmp_path, T.ToUndirected())
+    assert dataset.y.tolist() == [100, 100]
+    with pytest.raises(AttributeError, match="put"):
+        dataset.y = dataset.y + 1
+    with pytest.warns(UserWarning, match="stored order of the edges"):
+        dataset.put([0, 1], "edge_index", dataset.edge_index)

@@ -265,6 +265,11 @@ def test_a_model_that_sees_the_padding(twist, taped):
         ("GCN", None, r"in PyG's GCNConv. Call tdgraph.nn.fuse"),
         ("GIN", lambda x, batch: pyg.global_max_pool(x, batch.batch)[batch.batch], "Use tdgraph.nn.global_max_pool"),
         ("GIN", lambda x, batch: x * int(batch.z[0] + 1), r"waits for the device, in <lambda> \(test_step.py"),
+        (
+            "GIN",
+            lambda x, batch: pyg.SoftmaxAggregation()(x, batch.batch)[batch.batch],
+            "SoftmaxAggregation. Give it dim_size",
+        ),
         ("GIN", lambda x, batch: x * random.random(), "Python's or NumPy's generator"),
     ],
 )
@@ -408,3 +413,49 @@ def test_derived_values_are_shared_within_one_capture_only(monkeypatch):
             with derived.one_capture():
                 found += [fetch(), fetch()]
     assert [*found, fetch()] == [0, 1, 1, 2, 2, 3]
+
+
+def test_a_parameter_beside_a_division_by_distances():
+    class Bessel(Net):
+        def nodes(self, batch):
+            source, target = batch.edge_index
+            radius = (batch.x[source] - batch.x[target] + (source == target)[:, None]).norm(dim=1, keepdim=True)
+            x = self.atoms(batch.z)
+            return x.index_add(0, target, x[source] * (self.frequencies * radius).sin() / radius)
+
+    model = Bessel()
+    model.frequencies = nn.Parameter(torch.rand(WIDTH).double())
+    Pair(model, "padded").train(batches(6, 6, 5))
+
+
+def test_a_leak_behind_weights_of_zero():
+    def forward(model, batch):
+        x = model.nodes(batch)
+        return model.head[1](model.pool(x + model.gate * x.mean(0), batch.batch))
+
+    model = Net()
+    model.gate = nn.Parameter(torch.zeros(()).double())
+    nn.init.zeros_(model.head[1].weight)
+    with pytest.raises(RuntimeError, match="sees the padding"):
+        Pair(model, "padded", forward=forward).step(batches(6)[0])
+    assert not model.gate and not model.head[1].weight.any()
+
+
+def test_a_count_of_graphs_from_the_batch_vector():
+    def forward(model, batch):
+        return model.head(pyg.global_add_pool(model.nodes(batch), batch.batch, int(batch.batch[-1]) + 1)) + batch.y
+
+    pair = Pair(Net(), "padded", forward=forward)
+    pair.train([first := batches(20)[0], Batch.from_data_list(first[:19])])
+    assert len(pair.step._sizes.popitem()[1]) == 1
+
+
+def test_a_loss_that_reads_what_the_model_stored(taped):
+    def forward(model, batch):
+        stored[:] = [model.first.weight.square().sum()]
+        return model.nodes(batch)
+
+    stored, model = [], Net()
+    step = TrainStep(model, lambda out, batch: out.mean() + stored[0], sgd(model), "captured", forward=forward)
+    with pytest.raises(RuntimeError, match="Return it as an output"):
+        step(batches(6)[0])
