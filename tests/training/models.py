@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import random
 
 import torch
 import torch.nn.functional as F
@@ -152,3 +153,26 @@ class TapeRecorder:
             tensor.data.copy_(before)
         self.tapes.append(tape)
         return tape.replay, result
+
+
+def captured(where, model=None, **options):
+    return Pair((model or Net()).to(where), "captured", **options)
+
+
+def alike(count, where="cpu"):
+    """Batches of the same size, with other values and edges."""
+    first, result = graphs(6), []
+    for _ in range(count):
+        own = [each.clone() for each in random.sample(first, 6)]
+        for each in own:
+            each.x, each.edge_index = torch.randn_like(each.x), random_edges(each.num_edges, each.num_nodes)
+        result.append(Batch.from_data_list(own).to(where))
+    return result
+
+
+def replays(pair):
+    return sum(each.replays for each in pair.step._programs.values())
+
+
+def tolerance(where):
+    return 1e-8 if where == "cpu" else 1e-5  # a GPU reads the learning rate in float32
