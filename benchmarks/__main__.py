@@ -19,6 +19,7 @@ from benchmarks.plot import plot
 from benchmarks.timing import Settings
 
 SECTIONS = (
+    "pipelines",
     "loading",
     "transforms",
     "neighbors",
@@ -27,6 +28,7 @@ SECTIONS = (
     "training",
     "layers",
     "budgets",
+    "datasets",
     "disk",
     "startup",
     "gpu",

@@ -26,6 +26,12 @@ def offsets(lengths):
     return F.pad(lengths.cumsum(0), (1, 0))
 
 
+def stored(graphs):
+    dataset = InMemoryDataset()
+    dataset.data, dataset.slices = dataset.collate(list(graphs))
+    return dataset
+
+
 def molecules(count, mean=25.5, spread=0.4, first=0):
     """A `GraphBatch` with the fields of MoleculeNet's, and two edges a node."""
     lengths = sizes(count, mean, spread)

@@ -3,17 +3,14 @@
 import dataclasses
 
 import torch
-import torch_geometric
 from torch_geometric.loader import DataLoader as PygLoader
 
-import tdgraph
-from benchmarks import messages, pooling
+from benchmarks import messages, pooling, steps
 from benchmarks.data import Datasets, offsets, sizes
 from benchmarks.loading import per_batch
 from benchmarks.neighbors import on_a_gpu
 from benchmarks.timing import Once, Table, assert_same, drain, times, within
-from benchmarks.training import Model, plain_trainer, trainer
-from tdgraph import BudgetSampler, DataLoader, GraphBatch, ops
+from tdgraph import DataLoader, GraphBatch, ops
 
 
 def shapes(settings):
@@ -82,47 +79,15 @@ def loading(datasets, settings, device):
     return table
 
 
-def training(datasets, settings, device):
-    table, dataset = Table("Training a GIN of 4 layers of 128 (ms an epoch)"), datasets.open("hiv", 8192)
-    graphs, model = GraphBatch.from_pyg(dataset).to(device), Model(dataset.num_features, 128, 4)
-    theirs, eager = (plain_trainer(library, model, dataset, 128, device) for library in (torch_geometric, tdgraph))
-
-    def add(label, ours, warm):
-        measured = settings.compare({"PyG": theirs, "tdgraph": ours}, rounds=3, warm=warm)
-        ms = {name: 1000 * each for name, each in measured.items()}
-        table.gains[label] = ms["PyG"] / ms["tdgraph"]
-        table.add({"tdgraph's way": label, **ms, "gain": times(table.gains[label])})
-
-    # Later losses drift apart, since a GPU adds the messages in no fixed order.
-    torch.testing.assert_close(eager()[0], theirs()[0], rtol=1e-3, atol=0)
-    add("eager", eager, warm=True)
-
-    # As many graphs a step as PyG's 128, on average.
-    nodes, edges = (int(130 * total / len(graphs)) for total in (graphs.num_nodes, graphs.num_edges))
-    sampler = BudgetSampler(graphs, nodes - 1, edges, 191, shuffle=True)
-    loader = DataLoader(graphs, batch_sampler=sampler, pad_to={"nodes": nodes, "edges": edges, "graphs": 192})
-
-    def loss(own, batch):
-        errors = own.errors(batch, lambda h, *_: ops.segment_reduce(h, batch.ptr, "mean"))
-        return (errors * batch.graph_mask).sum() / batch.graph_mask.sum()
-
-    options = {"mode": "reduce-overhead"} if device == "cuda" else {"backend": "aot_eager"}
-    compiled, padded = torch.compile(loss, fullgraph=True, dynamic=False, **options), next(iter(loader))
-    real = GraphBatch.from_pyg(padded)[padded.graph_mask].to_pyg()
-    expected = model.to(device).errors(real, torch_geometric.nn.global_mean_pool).mean()
-    torch.testing.assert_close(compiled(model, padded).detach().clone(), expected, rtol=1e-3, atol=1e-3)
-    add("fixed shapes, CUDA graphs", trainer(model, loader, compiled, device), warm=False)
-    return table
-
-
 # Each part, the seconds of its process, and the limit for a contender in a row. The rest of five minutes is start-up.
 PARTS = {
-    "pooling": (against_peers, 80, 0.1),
-    "bandwidth": (bandwidth, 25, 0.1),
-    "loading": (loading, 35, 3),
-    "training": (training, 65, 4),
-    "neighbors": (on_a_gpu, 25, 0.5),
-    "messages": (messages.against_pyg, 50, 0.1),
+    "pooling": (against_peers, 55, 0.1),
+    "bandwidth": (bandwidth, 20, 0.1),
+    "loading": (loading, 25, 2),
+    "training": (steps.against_pyg, 65, 2),
+    "neighbors": (on_a_gpu, 20, 0.5),
+    "messages": (messages.against_pyg, 35, 0.1),
+    "compiled": (steps.against_compiled, 60, 2),
 }
 
 

@@ -7,10 +7,10 @@ from statistics import geometric_mean
 import torch
 import torch_geometric.transforms as PyG
 from torch_geometric import utils
-from torch_geometric.data import InMemoryDataset
 from torch_geometric.loader import DataLoader as PygLoader
 
 import tdgraph.transforms as T
+from benchmarks.data import stored
 from benchmarks.loading import copying, per_batch
 from benchmarks.timing import Table, drain, times
 from tdgraph import DataLoader
@@ -70,12 +70,6 @@ CASES = {
 EIGENVECTORS = ("AddLaplacianEigenvectorPE", "NormalizeRotation")
 
 
-def _stored(graphs):
-    dataset = InMemoryDataset()
-    dataset.data, dataset.slices = dataset.collate(list(graphs))
-    return dataset
-
-
 def _bonded(graph, width=3):
     near = (torch.cdist(graph.pos, graph.pos) < 2.5).fill_diagonal_(False)
     return graph.update({"edge_index": near.nonzero().T, "pos": graph.pos[:, :width]})
@@ -91,13 +85,13 @@ def _meshed(graph):
 def _inputs(datasets):
     graphs, points = datasets.open("NCI1"), datasets.open("AcAc")
     if not datasets.is_real("NCI1"):  # PyG's TwoHop cannot take repeated edges
-        graphs = _stored(PyG.RemoveDuplicatedEdges()(each) for each in graphs if 3 < each.num_nodes <= 111)
+        graphs = stored(PyG.RemoveDuplicatedEdges()(each) for each in graphs if 3 < each.num_nodes <= 111)
     return {
         "graphs": graphs,
         "points": points,
-        "bonds": _stored(map(_bonded, points)),
-        "plane": _stored(_bonded(each, 2) for each in points),
-        "mesh": _stored(map(_meshed, points)),
+        "bonds": stored(map(_bonded, points)),
+        "plane": stored(_bonded(each, 2) for each in points),
+        "mesh": stored(map(_meshed, points)),
     }
 
 

@@ -7,12 +7,14 @@ import pytest
 import torch
 from torch_geometric.data import Data
 
-from benchmarks import gpu, messages, pooling, timing
+from benchmarks import gpu, messages, pooling, steps, timing
 from benchmarks.__main__ import main
 from benchmarks.data import Datasets, offsets
 from benchmarks.memory import peak_bytes
+from benchmarks.pipelines import measuring
 from benchmarks.plot import plot
 from benchmarks.timing import Once, Settings, Skipped, Table, assert_same, seconds, within
+from tdgraph import ops
 from tdgraph.kernels import memory
 
 
@@ -20,7 +22,7 @@ from tdgraph.kernels import memory
 def test_gpu_section(device, tmp_path):
     arguments = Datasets(None, quick=True), Settings(True, tmp_path, patience=100), device, torch.get_num_threads()
     tables = [gpu.measure(part, *arguments) for part in gpu.PARTS]
-    assert [len(table.rows) for table in tables] == [32, 8, 2, 2, 4, 18]
+    assert [len(table.rows) for table in tables] == [32, 8, 2, 2, 4, 18, 2]
     assert not any("skipped" in str(table) for table in tables)
     plot(tables, tmp_path / "results.png")
     assert (tmp_path / "results.png").read_bytes().startswith(b"\x89PNG")
@@ -184,4 +186,44 @@ def test_the_gpu_section_has_five_minutes_and_its_parts_run_alone(monkeypatch, t
     main(["gpu.loading", "--patience", "2", *options])
     assert budgets == {"gpu.loading": 2 * gpu.PARTS["loading"][1]}
     main(["gpu", *options])
-    assert len(budgets) == 6 and sum(budgets.values()) <= 280
+    assert len(budgets) == 7 and sum(budgets.values()) <= 280
+
+
+def test_overlapping_kernels_are_busy_once():
+    assert steps.covered([(8, 9), (1, 4), (2, 3), (3, 6)]) == 6
+
+
+def test_changed_lines_leave_out_the_signature():
+    def before(x):
+        x += 1
+        x += 2
+        return x
+
+    def after(x):
+        x *= 3
+        return x
+
+    assert measuring.lines_changed(before, after) == "+1 −2"
+
+
+@pytest.mark.parametrize("factor", [1.01, torch.nan])
+def test_a_pipeline_with_other_losses_is_not_timed(factor):
+    def side(factor):
+        return lambda graphs, augment: (graphs, lambda batch: torch.tensor(batch * factor))
+
+    pipeline = SimpleNamespace(NAME="wrong", with_pyg=side(1), with_tdgraph=side(factor))
+    with pytest.raises(AssertionError, match="wrong"):
+        measuring.disagreement(pipeline, [1.0, 2.0])
+
+
+def test_kernels_are_timed_only_within_the_block(monkeypatch):
+    monkeypatch.setenv("TDGRAPH_BACKEND", "numba")
+
+    def pool():
+        return ops.segment_reduce(torch.ones(3, 2), torch.tensor([0, 3]), "sum")
+
+    expected = pool()
+    with measuring.kernel_calls() as calls:
+        assert pool().equal(expected) and calls
+    calls.clear()
+    assert pool().equal(expected) and not calls
