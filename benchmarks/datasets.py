@@ -26,7 +26,7 @@ def conversion(datasets, settings):
         paths = (Path(folder, str(at)) for at in itertools.count())
 
         def convert(workers):
-            with DatasetWriter(path := next(paths)) as writer:
+            with DatasetWriter(path := next(paths), progress=False) as writer:
                 writer.add(rows, convert=from_smiles, num_workers=workers)
             return path
 
