@@ -364,3 +364,13 @@ def test_a_propagate_of_the_instance(name):
     for layer in (ours, theirs):
         layer.propagate = lambda *args, plain=layer.propagate, **kwargs: 2 * plain(*args, **kwargs)
     assert_close(ours(x, index), theirs(x, index))
+
+
+def test_the_convolution_of_schnet(device):
+    theirs = pyg.models.schnet.CFConv(4, 3, 5, nn.Linear(4, 5), 2.0).double().to(device)
+    (x, index, attr), ours = inputs("attr", device), fuse(copy.deepcopy(theirs))
+    arguments = x, index, torch.rand(index.shape[1], device=device).double().requires_grad_(), attr
+    expected = derivatives(theirs, *arguments)
+    with mock.patch.object(pyg.MessagePassing, "propagate", side_effect=AssertionError("not fused")):
+        assert_close(derivatives(ours, *arguments), expected)
+    assert explain(ours).endswith(": fused")

@@ -68,6 +68,6 @@ def with_tdgraph(graphs, augment):
     dataset = tdgraph.GraphDataset(graphs)
     dataset.transform = T.RandomOrientation(vectors=["force"]) if augment else None
     loader = tdgraph.DataLoader(dataset, 32, **shuffled())
-    model = Potential(neighbors.radius_graph)
+    model = tdgraph.nn.fuse(Potential(neighbors.radius_graph))
     optimizer = torch.optim.Adam(model.parameters(), fused=True)
     return loader, tdgraph.TrainStep(model, errors, optimizer)

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
+import numpy as np
 import torch
 from torch.utils.data import default_collate
 from torch_geometric.data import Data
@@ -19,21 +21,29 @@ from tdgraph.packed.model import Packed
 from tdgraph.pyg import write
 
 
+@functools.lru_cache(maxsize=64)
+def _even_offsets(graphs: int, rows: int) -> bytes:
+    return (np.arange(graphs + 1) * rows).tobytes()
+
+
 def _stacked(packed: Packed, key: Key) -> Any:
-    role, column = packed.schema.roles[key], packed.columns.get(key)
+    role = packed.schema.roles[key]
     if role.kind is STACKED:
-        return column
+        return packed.columns[key]
     if role.kind is not ROWS:
         return default_collate(list(write.split(packed, key)))
-    lengths = packed.lengths(role.set)
-    if (differs := lengths != lengths[:1]).any():
-        graph = int(differs.argmax())
+    column, offsets = packed.columns[key], packed.offsets(role.set)
+    graphs = len(offsets) - 1
+    if offsets.tobytes() != _even_offsets(graphs, rows := offsets.item(-1) // max(graphs, 1)):
+        lengths = packed.lengths(role.set)
+        graph = int((lengths != lengths[0]).argmax())
         raise ValueError(
             f"{field_name(key)} has {lengths[graph]} rows in graph {graph} of the batch, and {lengths[0]} in its "
             "first. A dense batch needs graphs of one size, as ToDense(num_nodes) makes them."
         )
-    rows = column.unflatten(role.dim, (len(lengths), int(lengths.max(initial=0))))  # type: ignore[union-attr]
-    return rows.movedim(role.dim, 0).contiguous() if role.dim else rows
+    if role.dim:
+        return column.unflatten(role.dim, (graphs, rows)).movedim(role.dim, 0).contiguous()
+    return column.view(graphs, rows, *column.shape[1:])
 
 
 class DenseCollater(Collater):

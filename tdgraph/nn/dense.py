@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from tdgraph.internals.torch import is_plain_eager
+from tdgraph.kernels.memory import zeros
 from tdgraph.nn.masks import known_offsets
 from tdgraph.ops.messages import checked_index, naming_the_edge
 from tdgraph.ops.tracing import fx_leaf, greatest
@@ -36,19 +37,23 @@ def to_dense_adj(
     values = torch.ones(index.shape[1], device=index.device) if edge_attr is None else edge_attr
     if values.shape[:1] != index.shape[1:]:
         raise ValueError(f"edge_attr has the shape {list(values.shape)}, but there are {index.shape[1]} edges")
-    if index.is_cpu and is_plain_eager(index):
-        _check(index, batch)
+    is_on_host = index.is_cpu and is_plain_eager(index)
+    graph = (_checked_graphs(index, batch) if is_on_host else batch.index_select(0, index[0])).long()
     lengths = index.new_zeros(batch_size).index_add(0, batch, index.new_ones(batch.shape[0]))
     side = greatest(lengths) if max_num_nodes is None else max_num_nodes
-    graph = batch.index_select(0, index[0]).long()
     rows, columns = index - (lengths.cumsum(0) - lengths).index_select(0, graph)
     size = batch_size * side * side
-    places = torch.where((rows < side) & (columns < side), (graph * side + rows) * side + columns, size)
-    flat = values.new_zeros((size + 1, *values.shape[1:])).index_add_(0, places, values)  # the last takes what is cut
+    places = (graph * side + rows) * side + columns
+    if max_num_nodes is not None:  # a spare place takes what is cut
+        places = torch.where(torch.maximum(rows, columns) < side, places, size)
+    shape = (size + 1, *values.shape[1:])
+    flat = zeros(shape, values.dtype) if is_on_host else values.new_zeros(shape)
+    flat.scatter_add_(0, places.view(-1, *[1] * (values.dim() - 1)).expand_as(values), values)
     return flat[:size].view(batch_size, side, side, *values.shape[1:])
 
 
-def _check(index: Tensor, batch: Tensor) -> None:
+def _checked_graphs(index: Tensor, batch: Tensor) -> Tensor:
+    """The graph of each edge."""
     with naming_the_edge(index, [(0, len(batch)), (1, len(batch))]):
         if index.numel() and (int(index.min()) < 0 or int(index.max()) >= len(batch)):
             raise IndexError
@@ -58,3 +63,4 @@ def _check(index: Tensor, batch: Tensor) -> None:
         raise ValueError(f"'edge_index' joins graph {int(sources[edge])} to graph {int(targets[edge])} at edge {edge}")
     if (batch[1:] < batch[:-1]).any():
         raise ValueError("'batch' must be sorted")
+    return sources

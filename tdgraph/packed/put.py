@@ -12,7 +12,9 @@ import torch
 from torch import Tensor
 from torch.utils.data import get_worker_info
 
-from tdgraph.internals.torch import version
+from tdgraph import kernels
+from tdgraph.internals.torch import is_raw, version
+from tdgraph.ops.derived import mark_written
 from tdgraph.ops.segments import Segments, offsets_of, ranges, upload
 from tdgraph.packed.indices import check_indices, unshift
 from tdgraph.packed.keys import NOTES, Key, SetKey, field_name, set_name
@@ -89,10 +91,19 @@ def put(parts: Sequence[Packed], numbers: np.ndarray, ids: np.ndarray, key: Key,
             own = own.index_select(
                 role.dim, upload(ranges(offsets_of(lengths)[:-1][places], lengths[places]), own.device)
             )
-        with torch.inference_mode(True) if column.is_inference() else torch.no_grad():
-            column.index_copy_(role.dim, upload(ranges(starts[places], lengths[places]), column.device), own)
-        _Uncounted.writes += column.is_inference()
+        _write(column, role.dim, starts[places], lengths[places], own)
     return all(each.is_shared() for each in columns)
+
+
+def _write(column: Tensor, dim: int, starts: np.ndarray, lengths: np.ndarray, values: Tensor) -> None:
+    _Uncounted.writes += column.is_inference()
+    if dim == 0 and column.is_cpu and is_raw(column) and is_raw(values) and column.is_contiguous() and len(column):
+        values, pitch = values.contiguous(), column.nbytes // len(column)
+        kernels.on_host("gather").put_runs(column.data_ptr(), len(column), values.data_ptr(), starts, lengths, pitch)
+        mark_written(column)
+        return
+    with torch.inference_mode(True) if column.is_inference() else torch.no_grad():
+        column.index_copy_(dim, upload(ranges(starts, lengths), column.device), values)
 
 
 def _writable(packed: Packed, key: Key) -> Tensor:
@@ -114,8 +125,13 @@ def _writable(packed: Packed, key: Key) -> Tensor:
 def _cast(key: Key, values: Tensor, column: Tensor) -> Tensor:
     """Floats may be rounded. Any other value must be kept."""
     if values.dtype is column.dtype:
-        return values.clone() if values.untyped_storage() is column.untyped_storage() else values
+        return values.clone() if _may_overlap(values, column) else values
     cast = values.to(column.dtype)
     if not (column.is_floating_point() and values.is_floating_point()) and not cast.to(values.dtype).equal(values):
         raise TypeError(f"{field_name(key)} has the type {column.dtype}, which cannot hold these {values.dtype} values")
     return cast
+
+
+def _may_overlap(one: Tensor, other: Tensor) -> bool:
+    first, second = one.untyped_storage(), other.untyped_storage()
+    return -second.nbytes() < second.data_ptr() - first.data_ptr() < first.nbytes()

@@ -174,5 +174,16 @@ def join_runs(text: Any, offsets: Any, index: Any, marks: bytes) -> Any:
     return joined
 
 
+@kernel
+def put_runs(target: int, rows: int, source: int, starts: Any, lengths: Any, pitch: int) -> None:
+    """The rows at `source`, of `pitch` bytes each, go to these runs of the `rows` at `target`."""
+    for i in range(len(starts)):
+        if starts[i] < 0 or lengths[i] < 0 or starts[i] + lengths[i] > rows:
+            raise IndexError("offsets lie outside the values")
+    for i in range(len(starts)):
+        copy_bytes(target + starts[i] * pitch, source, lengths[i] * pitch)
+        source += lengths[i] * pitch
+
+
 def copy(tensors: Any, columns: Any, outs: Any, where: Any, ptrs: Any, device: Any) -> tuple[Any, int]:
     return map(torch.from_numpy, ptrs.copy()), _copy(tensors, columns, outs, where, ptrs)

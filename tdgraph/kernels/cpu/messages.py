@@ -116,6 +116,11 @@ def _scatter(mode: int, reduce: str) -> Any:
                 continue
             values = pointer(edge_row(x, ends[0], index, count, edge, pitch), zero)
             rows = _gate_rows(mode, gate, index, count, edge, pitch, zero)
+            if mode == OPEN and sign == 0 and span == 1:  # a weight for each column
+                factors = pointer(weights + edge * pitch, zero)
+                for c in range(width):
+                    totals[c] += values[c] * factors[c]
+                continue
             if sign:
                 is_reached[row - low] = True
             for head in range(heads):
@@ -146,6 +151,11 @@ def _dot(mode: int) -> Any:
         for edge in range(low * _BLOCK, min(high * _BLOCK, count)):
             one = pointer(edge_row(x, ends[0], index, count, edge, pitch), zero)
             other = pointer(edge_row(y, ends[1], index, count, edge, pitch), zero)
+            if mode == OPEN and span == 1:
+                products = pointer(out + edge * pitch, zero)
+                for c in range(width):
+                    products[c] = one[c] * other[c]
+                continue
             if mode == OPEN and span == LINE:
                 for head in range(heads):
                     pointer(out, zero)[edge * heads + head] = dot_line(one, other, head * LINE)

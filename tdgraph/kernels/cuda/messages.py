@@ -8,6 +8,7 @@ A row outside its tensor is never read: its edge is stored in `flags`.
 from __future__ import annotations
 
 import functools
+from typing import Any
 
 import torch
 import triton
@@ -168,7 +169,7 @@ def _form(gate: Gate) -> tuple[int, ...]:
 
 def scatter(
     x: Tensor, weight: Tensor | None, index: Tensor, source: int, target: int, size: int, reduce: str, gate: Gate,
-    adjacency: tuple[Tensor, Tensor], flags: Tensor,
+    adjacency: Any, flags: Tensor,
 ) -> Tensor:  # fmt: skip
     count, width, lanes = index.shape[1], x.shape[1], _lanes(x.shape[1])
     shared = _shared(x, weight, 1 if weight is None else weight.shape[1], index, gate, flags)
@@ -196,6 +197,11 @@ def scatter(
 
 
 def dot(x: Tensor, y: Tensor, index: Tensor, source: int, target: int, heads: int, gate: Gate, flags: Tensor) -> Tensor:
+    if heads == x.shape[1] > 1:  # there is nothing to add up, and a program for each head would read with a stride
+        rest: tuple[int, int, str] = edges.EDGE, index.shape[1], "sum"
+        return scatter(
+            x, scatter(y, None, index, target, *rest, Gate(), None, flags), index, source, *rest, gate, None, flags
+        )
     out, lanes = x.new_empty(index.shape[1], heads), _lanes(x.shape[1] // heads)
     shared, rows = _shared(x, y, heads, index, gate, flags), 1024 // lanes
     with torch.cuda.device_of(x):
