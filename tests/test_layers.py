@@ -374,3 +374,10 @@ def test_the_convolution_of_schnet(device):
     with mock.patch.object(pyg.MessagePassing, "propagate", side_effect=AssertionError("not fused")):
         assert_close(derivatives(ours, *arguments), expected)
     assert explain(ours).endswith(": fused")
+
+
+def test_the_gaussians_of_schnet():
+    theirs, distances = pyg.models.schnet.GaussianSmearing(0, 5, 50), torch.linspace(0, 6, 300).requires_grad_()
+    results = [each(distances) for each in (fuse(copy.deepcopy(theirs)), theirs)]
+    assert_close(*((each, torch.autograd.grad(each.sin().sum(), distances)) for each in results), atol=1e-6, rtol=1e-6)
+    assert [bool(each[each > 0].min() < torch.finfo().tiny) for each in results] == [False, True]

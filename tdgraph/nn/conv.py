@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 from torch_geometric import nn as pyg
-from torch_geometric.nn.models import schnet
 
 from tdgraph.internals.torch import is_transformed
 from tdgraph.kernels.edges import EDGE
@@ -85,20 +84,6 @@ class GINEConv(Fused, pyg.GINEConv):
         if self._reduction() == "sum":
             return out
         return (out / degrees(route.index, route.target, route.size, out.dtype)).to(out.dtype)
-
-
-class CFConv(Fused, schnet.CFConv):
-    """The convolution of PyG's `SchNet`, fused. Only `fuse` makes it."""
-
-    def _propagate(self, edge_index: Any, size: Any, **kwargs: Any) -> Tensor | None:
-        x: Any = kwargs.get("x")
-        filters: Any = kwargs.get("W")
-        if not is_dense(x, x, -1, -1) or (route := self._route(edge_index, x, size)) is None:
-            return None
-        if not (x.shape[1] and is_dense(filters, x, route.index.shape[1], x.shape[1])):
-            return None
-        x, filters = promoted(x, filters)
-        return scatter(x, filters, route.index, route.source, route.target, route.size)
 
 
 class GCNConv(Fused, pyg.GCNConv):

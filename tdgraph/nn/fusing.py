@@ -9,13 +9,14 @@ from torch_geometric.nn import GPSConv as PlainGPSConv
 from torch_geometric.nn import MessagePassing
 
 from tdgraph.nn.attention import GATConv, GATv2Conv, TransformerConv
-from tdgraph.nn.conv import CFConv, GCNConv, GINConv, GINEConv, GraphConv, SAGEConv
+from tdgraph.nn.conv import GCNConv, GINConv, GINEConv, GraphConv, SAGEConv
 from tdgraph.nn.fused import Fused
 from tdgraph.nn.gps import GPSConv
+from tdgraph.nn.schnet import CFConv, GaussianSmearing
 
 Model = TypeVar("Model", bound=torch.nn.Module)
 _LAYERS = (CFConv, GATConv, GATv2Conv, GCNConv, GINConv, GINEConv, GPSConv, GraphConv, SAGEConv, TransformerConv)
-_FUSED = {layer._plain: layer for layer in _LAYERS}
+_FUSED = {layer._plain: layer for layer in (*_LAYERS, GaussianSmearing)}
 
 
 def fuse(model: Model) -> Model:
