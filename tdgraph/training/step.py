@@ -128,7 +128,9 @@ class TrainStep:
         return ""
 
     def _padded(self, kind: type[Program], batch: Any) -> Any:
-        if self._mode == "captured" and not Recorder.serves(self._job.device):
+        if self._mode in ("auto", "captured") and not Recorder.serves(self._job.device):
+            if self._mode == "auto":
+                return _ELSEWHERE
             raise ValueError(f'mode is "captured", but {self._why_eager()}. Use "auto".')
         if kind in self._refusals or self._why_eager():
             return _ELSEWHERE
