@@ -22,5 +22,6 @@ def plot(tables, path):
         panel.spines[["top", "right", "bottom"]].set_visible(False)
         panel.tick_params(which="both", length=0, labelsize=9)
     panels[-1].xaxis.set_major_formatter("{x:g}×")
+    panels[-1].xaxis.set_minor_formatter("{x:g}×" if max(gains) < 5 else "")
     panels[-1].set_xlabel("times as fast as the peer")
     figure.savefig(path, dpi=110)

@@ -102,7 +102,14 @@ def public():
         for name in module.__all__
         if not inspect.ismodule(getattr(module, name))
     ]
-    for cls in (tdgraph.DataLoader, tdgraph.BudgetSampler, tdgraph.DatasetWriter, tdgraph.Segments):
+    for cls in (
+        tdgraph.DataLoader,
+        tdgraph.BudgetSampler,
+        tdgraph.DatasetWriter,
+        tdgraph.Segments,
+        tdgraph.GraphDataset,
+        tdgraph.TrainStep,
+    ):
         found += [(name, getattr(cls, name)) for name in vars(cls) if name[0] != "_"]
     batch = tdgraph.GraphBatch.from_packed([0, 1])
     own = [name for name in tdgraph.GraphBatch._own_names if name[0] != "_" and name not in SAFE]
