@@ -126,7 +126,14 @@ def test_each_back_end(device, name):
 def test_compiled_and_with_no_shape_from_the_data(name):
     layer, (x, index) = make(fused, name, {}), inputs("")
     torch.compiler.reset()
-    got, expected = torch.compile(layer, fullgraph=True, backend="aot_eager")(x, index), layer(x, index)
+    graphs = []
+
+    def backend(graph, given):
+        graphs.append(graph.code)
+        return torch._dynamo.lookup_backend("aot_eager")(graph, given)
+
+    got, expected = torch.compile(layer, fullgraph=True, backend=backend)(x, index), layer(x, index)
+    assert "tdgraph.scatter_messages" in graphs[0]
     assert_close(*((each, torch.autograd.grad(each.sin().sum(), x)) for each in (got, expected)))
     with FakeTensorMode(allow_non_fake_inputs=True) as mode:
         assert layer(mode.from_tensor(x), mode.from_tensor(index)).shape == (8, 3)

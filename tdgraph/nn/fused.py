@@ -50,6 +50,10 @@ def plus(out: Tensor, bias: Tensor | None) -> Tensor:
     return out if bias is None else out.add_(bias) if bias.dtype is out.dtype and is_plain_eager(out) else out + bias
 
 
+def _is_bound(method: Any) -> bool:
+    return getattr(method, "__func__", None) is Fused.propagate
+
+
 class Fused:
     """The first base of a layer whose second is PyG's. Whatever its fused path does not cover takes PyG's own.
 
@@ -77,7 +81,8 @@ class Fused:
         for name in _STEPS:
             if getattr(type(self), name) is not getattr(self._plain, name) or name in self.__dict__:
                 return f"it has its own {name}()"
-        if getattr(self.propagate, "__func__", None) is not Fused.propagate:
+        own = self.__dict__.get("propagate")  # PyG puts the class's own there after an explanation
+        if type(self).propagate is not Fused.propagate or (own is not None and not _is_bound(own)):
             return "it has its own propagate()"
         if self._reduction() not in self._reductions:
             return f"its aggregation is {self.aggr_module}"

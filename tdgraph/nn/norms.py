@@ -38,8 +38,11 @@ def batch_norm(
     weight: Tensor | None = None, bias: Tensor | None = None, training: bool = False, momentum: float = 0.1,
     eps: float = 1e-5,
 ) -> Tensor:  # fmt: skip
-    if (mask := real_rows(input)) is None or not training:
-        return guarded_result(plain(guarded(input), running_mean, running_var, weight, bias, training, momentum, eps))
+    if (mask := real_rows(input)) is None:
+        return plain(input, running_mean, running_var, weight, bias, training, momentum, eps)
+    if not training:  # not by `plain`, which under a tracer calls its own name again, and so this function
+        given = guarded(input), weight, bias, running_mean, running_var
+        return guarded_result(torch.batch_norm(*given, False, momentum, eps, torch.backends.cudnn.enabled))
     centred, mean, var, count = _centred(input, mask, [0, *range(2, input.dim())])
     _follow(running_mean, mean, momentum)
     _follow(running_var, var.detach() * (count / (count - 1).clamp(min=1)), momentum)

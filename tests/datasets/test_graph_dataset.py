@@ -139,7 +139,6 @@ def test_shards_that_differ_and_format_1(tmp_path):
         {"pad_to": {"nodes": 60, "edges": 80, "graphs": 8}},
         {"pad_to": {"nodes": 60, "graphs": 8}, "batch_transform": PT.Compose([copy.copy, T.Constant()])},
     ],
-    ids=str,
 )
 @pytest.mark.parametrize("source", [list, GraphDataset, lambda graphs: GraphDataset(graphs, T.Constant())])
 def test_ids(options, source):

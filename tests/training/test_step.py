@@ -216,18 +216,17 @@ def test_types_follow_batch_and_cells(taped):
 
 
 def test_compiled(where, monkeypatch):
-    plain, calls = torch.compile, itertools.count()
-    monkeypatch.setattr(
-        torch,
-        "compile",
-        lambda function, **options: plain(
-            function, backend=lambda graph, _: (next(calls), graph)[1], fullgraph=True, **options
-        ),
-    )
-    Pair(Net().to(where), "padded" if where == "cpu" else "captured", compile=True).train(
-        alike(3, where), tolerance(where)
-    )
-    assert next(calls) == 1
+    plain, seen = torch.compile, []
+
+    def backend(graph, given):
+        seen.append(graph.code)
+        return torch._dynamo.lookup_backend("aot_eager")(graph, given)
+
+    monkeypatch.setattr(torch, "compile", lambda own, **options: plain(own, backend=backend, fullgraph=True, **options))
+    pair, data = Pair(Net().to(where), "padded" if where == "cpu" else "captured", compile=True), alike(3, where)
+    pair.train(data, tolerance(where))
+    assert_close(pair.step.predict(data[0]), pair.models[1].eval()(data[0]), atol=1e-5, rtol=0)
+    assert len(seen) == 2 and all("tdgraph.scatter_messages" in each for each in seen)
 
 
 def test_eager_steps(tmp_path):
