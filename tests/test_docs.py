@@ -117,7 +117,9 @@ def public():
 
 
 def test_reference_has_every_name_with_its_arguments():
-    quoted = re.findall(r"`(?:GraphBatch\.)?(\w+)(\(.*?\))?`", (ROOT / "docs/api.md").read_text(encoding="utf-8"))
+    quoted = re.findall(
+        r"`(?:GraphBatch\.|GraphDataset\.)?(\w+)(\(.*?\))?`", (ROOT / "docs/api.md").read_text(encoding="utf-8")
+    )
     objects = {}
     for name, each in public():
         objects.setdefault(name, []).append(each)

@@ -5,7 +5,7 @@ The backward pass goes by queries, which first finds each one's normalizer again
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Callable
 
 import torch
 import triton
@@ -126,7 +126,7 @@ def attention_kernel(
 
 def _launcher(
     grad: Tensor, q: Tensor, k: Tensor, v: Tensor, ptr: Tensor, seed: Tensor, dropout: float, scale: float
-) -> Any:
+) -> Callable[..., list[Tensor]]:
     """The number of blocks is a bound that needs no look at `ptr`. Spare blocks belong to no segment."""
     tensors, (count, heads, width) = [dense(each) for each in (q, k, v, grad)], q.shape
     bounds = ptr.long().clamp(0, count).cummax(0)[0]
@@ -138,7 +138,7 @@ def _launcher(
     rest = notes, bounds, ends, owners, len(ends), heads, width, v.shape[2], *drop, as_bits(scale)
     lanes = max(triton.next_power_of_2(max(width, v.shape[2])), 16)
 
-    def launch(job: Any, *likes: Tensor) -> list[Tensor]:
+    def launch(job: tl.constexpr, *likes: Tensor) -> list[Tensor]:
         outs = [each.new_zeros(each.shape) for each in likes]
         with torch.cuda.device_of(q):
             attention_kernel[(blocks * heads,)](
@@ -149,10 +149,12 @@ def _launcher(
     return launch
 
 
-def forward(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> Tensor:
-    return _launcher(v, q, k, v, *rest)(RESULT, v)[0]
+def forward(q: Tensor, k: Tensor, v: Tensor, ptr: Tensor, seed: Tensor, dropout: float, scale: float) -> Tensor:
+    return _launcher(v, q, k, v, ptr, seed, dropout, scale)(RESULT, v)[0]
 
 
-def backward(grad: Tensor, q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> list[Tensor]:
-    launch = _launcher(grad, q, k, v, *rest)
+def backward(
+    grad: Tensor, q: Tensor, k: Tensor, v: Tensor, ptr: Tensor, seed: Tensor, dropout: float, scale: float
+) -> list[Tensor]:
+    launch = _launcher(grad, q, k, v, ptr, seed, dropout, scale)
     return launch(TO_QUERIES, q) + launch(TO_KEYS, k, v)

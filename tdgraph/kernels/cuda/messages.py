@@ -8,7 +8,6 @@ A row outside its tensor is never read: its edge is stored in `flags`.
 from __future__ import annotations
 
 import functools
-from typing import Any
 
 import torch
 import triton
@@ -169,7 +168,7 @@ def _form(gate: Gate) -> tuple[int, ...]:
 
 def scatter(
     x: Tensor, weight: Tensor | None, index: Tensor, source: int, target: int, size: int, reduce: str, gate: Gate,
-    adjacency: Any, flags: Tensor,
+    adjacency: tuple[Tensor, Tensor] | None, flags: Tensor,
 ) -> Tensor:  # fmt: skip
     count, width, lanes = index.shape[1], x.shape[1], _lanes(x.shape[1])
     shared = _shared(x, weight, 1 if weight is None else weight.shape[1], index, gate, flags)
@@ -179,6 +178,7 @@ def scatter(
             out, rows = x.new_empty(count, width), 1024 // lanes
             to_edges_kernel[(-(-count // rows), *across(width, lanes))](*shared, out, rows, lanes)
             return out
+        assert adjacency is not None
         stat, tiles = _STATISTICS[reduce], -(-count // TILE.value)
         out = x.new_empty(size, width, dtype=statistics.accumulator(x.dtype))
         tails, owners = out.new_empty(stat + 1, tiles, width), index.new_empty(tiles)
