@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_unflatten as tree_unflatten
 
 
 def walk(roots: list[torch.nn.Module]) -> tuple[list[torch.nn.Module], list[Tensor], list[tuple[Any, str, Tensor]]]:
-    """The modules, parameters and buffers within `roots`, perhaps with repeats, in a fifth of the time of torch's own.
+    """The modules, parameters and buffers within `roots`, perhaps with repeats, in one pass that builds no names.
 
     A buffer comes with the dict that holds it, and its name there.
     """

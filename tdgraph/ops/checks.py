@@ -40,9 +40,8 @@ def formula_gradients(formula: Callable[..., Tensor], inputs: Sequence[Any], gra
     """For a backward pass that no kernel serves: the gradient of each of `inputs` that needs one."""
     create_graph = torch.is_grad_enabled()
     with torch.enable_grad():
-        aliases: list[Any] = [
-            each if each is None else each.view_as(each) for each in inputs
-        ]  # or their hooks would run again
+        # Differentiating the inputs themselves would run their hooks again.
+        aliases: list[Any] = [each if each is None else each.view_as(each) for each in inputs]
         wanted = [at for at, each in enumerate(aliases) if each is not None and each.requires_grad]
         found = torch.autograd.grad(formula(*aliases), [aliases[at] for at in wanted], grad, create_graph=create_graph)
     return [found[wanted.index(at)] if at in wanted else None for at in range(len(inputs))]
