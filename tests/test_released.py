@@ -105,7 +105,8 @@ def test_a_single_graph(opened, tmp_path):
     assert single.batch_size == ()
     assert_same(single.to_pyg(), molecule(1))
     keep, expected = without_last_node(molecule(1))
-    assert_same(single.subgraph(keep).to_pyg(), expected)
+    declared = GraphBatch.from_pyg(single, {"nested.node_charge": Field("node")})  # one graph's sizes do not tell
+    assert_same(declared.subgraph(keep).to_pyg(), expected)
     assert_holds(torch.stack([GraphBatch.from_pyg([molecule(2)], FIELDS)[0], single]), [molecule(2), molecule(1)])
     single.save(tmp_path / "saved")
     assert_same(GraphBatch.load(tmp_path / "saved").to_pyg(), molecule(1))

@@ -12,18 +12,23 @@ import reprlib
 import signal
 import time
 import traceback
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator, Sized
 from multiprocessing.connection import wait
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch.utils.data import Dataset, IterableDataset
 
-from tdgraph.packed.field import Fields
+from tdgraph.batch.core import Core
+from tdgraph.disk.pickling import dumps, keep_molecules_whole
+from tdgraph.packed.field import Fields, declarations
 from tdgraph.packed.indices import check_indices
+from tdgraph.packed.kinds import OBJECTS
 from tdgraph.packed.model import Packed
 from tdgraph.pyg import read
 from tdgraph.pyg.read_graphs import as_graph, read_graphs
+from tdgraph.pyg.write import to_graphs
 
 MOST_ROWS, MOST_BYTES, SECONDS = 1024, 1 << 24, 0.25  # what a task grows to
 AHEAD = 4  # tasks for each worker that may be done before an earlier one is
@@ -38,6 +43,13 @@ class Piece(NamedTuple):
     rows: list[tuple[int, str, int]]
     graphs: Packed | Exception
 
+    def by_row(self) -> Iterator[Piece]:
+        """Each is packed anew, since one row's text may have made Python values of the others' tensors."""
+        assert isinstance(self.graphs, Packed)
+        graphs, fields = to_graphs(self.graphs), declarations(self.graphs.schema)
+        for row, stop in zip(self.rows, itertools.accumulate(count for *_, count in self.rows)):
+            yield from _packed([(*row[:2], graphs[stop - row[2] : stop])], fields)
+
 
 class _Done(NamedTuple):
     pieces: list[Piece]
@@ -45,10 +57,28 @@ class _Done(NamedTuple):
     seconds: float
 
 
+class _Failed(NamedTuple):
+    """Stands for a row that could not be read, or not be sent to a worker."""
+
+    error: Exception
+
+
+def _attempt(function: Callable[[Any], Any], value: Any) -> Any:
+    try:
+        return function(value)
+    except Exception as error:
+        return _Failed(error)
+
+
+def _text(row: Any) -> str:
+    text = row if isinstance(row, _Failed) else _attempt(_SHORT.repr, row)
+    return "which cannot be read" if isinstance(text, _Failed) else text
+
+
 def _graphs_of(result: Any, number: int) -> list[Any]:
     if result is None:
         raise TypeError("convert returned None in place of a graph")
-    if not read.is_one_graph(result) and hasattr(result, "to_data_list"):
+    if hasattr(result, "to_data_list") and (isinstance(result, Core) or not read.is_one_graph(result)):
         result = result.to_data_list()
     several = isinstance(result, (list, tuple))
     return [as_graph(each, number) for each in read.samples(iter(result if several else [result]))]
@@ -59,12 +89,22 @@ def _packed(rows: list[tuple[int, str, list[Any]]], fields: Fields) -> list[Piec
     numbers, described = [number for number, _, own in rows for _ in own], [(*row[:2], len(row[2])) for row in rows]
     try:
         packed = read_graphs([each for *_, own in rows for each in own], fields, (), numbers)
-        check_indices(packed, None, set(), numbers)
-    except (ValueError, TypeError, IndexError) as error:
+        check_indices(packed, numbers=numbers)
+    except Exception as error:
         return (
             [Piece(described, error)] if len(rows) == 1 else [each for row in rows for each in _packed([row], fields)]
         )
-    return [Piece(described, packed)]
+    piece = Piece(described, packed)
+    return list(piece.by_row()) if len(rows) > 1 and _is_mixed(packed) else [piece]
+
+
+def _is_mixed(packed: Packed) -> bool:
+    """Whether a field is mostly tensors or numbers, and was packed as Python values for the sake of the rest."""
+    return any(
+        2 * sum(isinstance(value, (torch.Tensor, int, float)) for value in column) >= max(len(column), 1)
+        for key, column in packed.columns.items()
+        if packed.schema.roles[key].kind is OBJECTS
+    )
 
 
 def _task(convert: Callable[[Any], Any], fields: Fields, rows: Iterable[tuple[int, Any]]) -> _Done:
@@ -73,9 +113,11 @@ def _task(convert: Callable[[Any], Any], fields: Fields, rows: Iterable[tuple[in
     start = time.perf_counter()
     for number, row in rows:
         try:
-            good.append((number, _SHORT.repr(row), _graphs_of(convert(row), number)))
+            if isinstance(row, _Failed):
+                raise row.error
+            good.append((number, _text(row), _graphs_of(convert(row), number)))
         except Exception as error:
-            pieces += [*(_packed(good, fields) if good else ()), Piece([(number, _SHORT.repr(row), 0)], error)]
+            pieces += [*(_packed(good, fields) if good else ()), Piece([(number, _text(row), 0)], error)]
             good = []
     pieces += _packed(good, fields) if good else ()
     return _Done(pieces, sum(len(each.rows) for each in pieces), time.perf_counter() - start)
@@ -85,6 +127,9 @@ class _Tasks:
     """Cuts rows into tasks, which start with one row and grow until each takes a while or much memory."""
 
     def __init__(self, rows: Any) -> None:
+        if isinstance(rows, Dataset) and isinstance(rows, Sized) and not isinstance(rows, IterableDataset):
+            # Iteration would end at the first row that fails, and in silence if that is by an IndexError.
+            rows = map(functools.partial(_attempt, rows.__getitem__), range(len(rows)))
         self.rows, self.size = enumerate(rows), 1
 
     def take(self) -> Iterator[tuple[int, Any]]:
@@ -118,42 +163,43 @@ class RemoteTraceback(Exception):
     """The cause of an error that came from a worker. Its text is the traceback there."""
 
 
-def _sendable(piece: Piece) -> tuple[bytes, str]:
-    """By plain pickle, since torch's would take a file descriptor for each tensor."""
-    error = piece.graphs
+def _sendable_error(error: Exception) -> Exception:
+    """Not every error comes out of its own pickle."""
+    is_lost = isinstance(_attempt(lambda value: pickle.loads(dumps(value)), error), _Failed)
+    return RuntimeError(repr(error)) if is_lost else error
+
+
+def _sendable(piece: Piece) -> list[tuple[bytes, str]]:
+    """Pickled pieces, each with the traceback of its error. A graph that cannot be pickled fails alone."""
+    if isinstance(error := piece.graphs, Exception):
+        return [(dumps(piece._replace(graphs=_sendable_error(error))), "".join(traceback.format_exception(error)))]
     try:
-        pickled = pickle.dumps(piece)
-        if isinstance(error, Packed):
-            return pickled, ""
-        pickle.loads(pickled)
+        return [(dumps(piece), "")]
     except Exception as failure:
-        if isinstance(error, Packed):
-            raise TypeError(
-                f"A graph of rows {piece.rows[0][0]} to {piece.rows[-1][0]} cannot be pickled: {failure}"
-            ) from None
-        pickled = pickle.dumps(piece._replace(graphs=RuntimeError(repr(error))))
-    return pickled, "".join(traceback.format_exception(error))
+        if len(piece.rows) == 1:
+            return _sendable(piece._replace(graphs=TypeError(f"Its graph cannot be pickled: {failure}")))
+    return [sent for single in piece.by_row() for sent in _sendable(single)]
 
 
-def _serve(pipe: Any, other_end: Any, work: Callable[[Any], _Done], seed: int) -> None:
+def _serve(pipe: Any, other_end: Any, work: Callable[[Any], _Done], seed: int, dtype: torch.dtype) -> None:
     other_end.close()  # or a forked worker would not notice that the main process is gone
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     torch.set_num_threads(1)
+    torch.set_default_dtype(dtype)
     for seeder in (random.seed, np.random.seed, torch.manual_seed):
         seeder(seed)
     with contextlib.suppress(EOFError, ConnectionError):
         while True:
-            done = work((number, pickle.loads(row)) for number, row in pipe.recv())
-            pipe.send(([_sendable(each) for each in done.pieces], *done[1:]))
+            done = work((number, _attempt(pickle.loads, row)) for number, row in pipe.recv())
+            pipe.send(([sent for piece in done.pieces for sent in _sendable(piece)], *done[1:]))
 
 
 def _pickled(number: int, row: Any) -> tuple[int, bytes]:
     try:
-        return number, pickle.dumps(row)
+        return number, dumps(_Failed(_sendable_error(row.error)) if isinstance(row, _Failed) else row)
     except Exception as error:
-        raise TypeError(
-            f"Row {number} cannot be pickled for a worker: {error}. Pass plain values, such as tuples."
-        ) from None
+        advice = "Pass plain values, such as tuples, or use num_workers=0."
+        return number, dumps(_Failed(TypeError(f"It cannot be pickled for a worker: {error}. {advice}")))
 
 
 def _received(pickled: bytes, trace: str) -> Piece:
@@ -169,10 +215,12 @@ def _in_workers(tasks: _Tasks, work: Callable[[Any], _Done], count: int) -> Iter
     busy: dict[Any, tuple[int, int, int]] = {}  # the task's place, and its first and last row
     done: dict[int, list[Piece]] = {}
     sent = delivered = 0
+    keep_molecules_whole()  # those that `convert` holds, if the workers are spawned
     try:
         for seed in torch.randint(1 << 31, (count,)).tolist():
             ours, theirs = multiprocessing.Pipe()
-            process = multiprocessing.Process(target=_serve, args=(theirs, ours, work, seed), daemon=True)
+            arguments = theirs, ours, work, seed, torch.get_default_dtype()
+            process = multiprocessing.Process(target=_serve, args=arguments, daemon=True)
             process.start()
             processes[ours] = process
             theirs.close()

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import bisect
 import copy
+import functools
 import itertools
 import mmap
 import os
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -15,21 +15,27 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch_geometric.data import Dataset
+from torch_geometric.transforms import Compose
 
 from tdgraph.batch import GraphBatch
-from tdgraph.batch.convert import Stored, read_any
+from tdgraph.batch.convert import Stored
 from tdgraph.batch.tensorlike import parse_index
+from tdgraph.datasets.draws import read_source
 from tdgraph.datasets.shards import as_one, common_info
 from tdgraph.datasets.writer import DatasetWriter
 from tdgraph.disk import read as disk_read
+from tdgraph.disk.info import merged
 from tdgraph.disk.manifest import folder_of
 from tdgraph.internals import pyg
+from tdgraph.internals.torch import ordinary_tensors
 from tdgraph.packed.field import Fields, declarations
 from tdgraph.packed.join import cat
+from tdgraph.packed.keys import Item, Key
 from tdgraph.packed.model import Packed
-from tdgraph.packed.put import checked_ids, put
+from tdgraph.packed.put import Change, checked_ids, put, refuse_transformed, versions
 from tdgraph.packed.select import narrow, positions, select
-from tdgraph.pyg.chains import split_chain
+from tdgraph.packed.write_through import FieldCopy, Origin, RebuiltDict, RebuiltList
+from tdgraph.pyg.chains import split_chain, steps_of
 from tdgraph.pyg.read import overrides
 from tdgraph.pyg.write import to_graphs
 
@@ -50,9 +56,11 @@ class GraphDataset(Stored, Dataset):  # type: ignore[misc]
     """A PyG `Dataset` on packed graphs. Its slices and shuffles share them, and keep the loader's compiled gather.
 
     Args:
-        source: what `GraphBatch.from_pyg` takes. A data set's own transform is applied once, here.
+        source: what `GraphBatch.from_pyg` takes. A data set's own transform is applied once, here, unless it is
+            random. Then it becomes the first part of `transform`.
         transform: runs at each access, as in PyG.
-        info: a dict of what belongs to the whole set, such as a target's mean. It is saved with the graphs.
+        info: a dict of what belongs to the whole set, such as a target's mean. It is saved with the graphs. Its
+            entries are added to those of the source, and take the place of those with the same names.
 
     >>> import torch
     >>> from torch_geometric.data import Data
@@ -68,17 +76,18 @@ class GraphDataset(Stored, Dataset):  # type: ignore[misc]
         super().__init__(transform=transform)
         if not (transform is None or callable(transform)):
             raise TypeError(f"transform must be callable, and is a {type(transform).__name__}")
-        self.info: dict[str, Any] = dict(
-            source.info if info is None and isinstance(source, GraphDataset) else info or {}
-        )
         if isinstance(source, (str, os.PathLike)):
             raise TypeError("The source must be graphs. For a saved data set, call GraphDataset.load(path).")
-        self._hold([read_any(source, None)[0]])
+        packed, random = read_source(source)
+        if random is not None:
+            self.transform = random if transform is None else Compose([random, transform])
+        self.info: dict[str, Any] = merged(packed.schema.infos, info)
+        self._hold([packed])
         if isinstance(source, GraphDataset):
             self._writes: _Writes = source._writes  # they may share their graphs
 
     def _hold(self, parts: Iterable[Packed]) -> None:
-        self._parts, self._writes = [GraphBatch._of(part) for part in parts], _Writes()
+        self._parts, self._writes = [GraphBatch._of(part.with_infos(())) for part in parts], _Writes()
         self._firsts = [0, *itertools.accumulate(map(len, self._parts))]
 
     @classmethod
@@ -96,33 +105,32 @@ class GraphDataset(Stored, Dataset):  # type: ignore[misc]
             data_class: as in `GraphBatch.load`.
             info: takes the place of the saved one. Without it, shards must agree on the entries that they share.
         """
-        folders = [
-            folder_of(each, to_read=True) for each in ([paths] if isinstance(paths, (str, os.PathLike)) else paths)
-        ]
+        folders = list(map(folder_of, [paths] if isinstance(paths, (str, os.PathLike)) else paths))
         if not folders:
             raise ValueError("No path was given")
-        parts, manifests = zip(*[disk_read.load(each, data_class) for each in folders])
+        parts = [disk_read.load(folder, data_class, for_pyg=True)[0] for folder in folders]
         dataset = cls.__new__(cls)
-        GraphDataset.__init__(dataset, [], transform, common_info(manifests, folders) if info is None else info)
+        GraphDataset.__init__(dataset, [], transform, common_info(parts, folders) if info is None else info)
         dataset._hold(as_one(parts, folders))
         return dataset
 
     def save(self, path: Path, *, overwrite: bool = False) -> None:
         """Write these graphs in their present order, with `info` and without the transform, whole or not at all."""
-        with DatasetWriter(path, overwrite=overwrite, progress=False, info=self.info) as writer:
+        with DatasetWriter(path, overwrite=overwrite, progress=False) as writer:
             stored = copy.copy(self)
             stored.transform = None
             writer.add(stored)
 
-    def put(self, ids: Any, name: Any, values: Tensor) -> None:
+    def put(self, ids: Any, name: Any, values: Tensor, *, as_stored: bool = False) -> None:
         """As `GraphBatch.put`. `ids` are positions in this data set, and all that share its graphs see the write."""
-        ids, parts = checked_ids(ids, len(self)), [each._current() for each in self._parts]
         key = self._parts[0]._tensor_key(name)
-        if self.transform is not None and parts[0].schema.roles[key].set[0] == "edge":
-            warnings.warn(
-                f"put writes {name!r} in the stored order of the edges, which a transform may change", stacklevel=2
-            )
-        if not put(parts, self._numbers(ids), ids, key, values):
+        if not as_stored:
+            refuse_transformed(self, stored_parts(self), ids, key, changes_of(self))
+        self._put(ids, key, values)
+
+    def _put(self, ids: Any, key: Key, values: Tensor) -> None:
+        ids = checked_ids(ids, len(self))
+        if not put(stored_parts(self), self._numbers(ids), ids, key, values):
             self._writes.own = self._writes.shared[0] = self._writes.own + 1
 
     def len(self) -> int:
@@ -158,16 +166,55 @@ class GraphDataset(Stored, Dataset):  # type: ignore[misc]
         return pyg.count_classes(self, torch.cat(labels) if labels and self.len() else None)
 
     def __getattr__(self, name: str) -> Any:
-        """A field of all its graphs, before the transform."""
+        """A field of all its graphs, before the transform. An in-place write to a tensor reaches them."""
         if name.startswith("_") or name not in self._parts[0]:
             return object.__getattribute__(self, name)  # which raises, and with a property's own error
-        runs = list(self._runs(max(len(self), 1), name))
-        return GraphBatch._of(runs[0] if len(runs) == 1 else cat(runs))[name]
+        with ordinary_tensors():
+            return self._writable((None, name), self._field((None, name)))
+
+    def _field(self, key: Key) -> Any:
+        runs = list(self._runs(max(len(self), 1), key[1]))
+        value = GraphBatch._of(runs[0] if len(runs) == 1 else cat(runs))[key[1]]
+        for step in key[2:]:
+            value = value[step.position if isinstance(step, Item) else step]
+        return value
+
+    def _writable(self, key: Key, value: Any) -> Any:
+        """`value`, the field `key`, in a form that loses no write."""
+        column = self._parts[0]._current().columns.get(key)
+        if isinstance(column, Tensor) and type(value) is Tensor and value is not column:
+            origin = Origin(
+                value,
+                functools.partial(self._field, key),
+                functools.partial(self._put, range(len(self)), key),
+                lambda: list(map(versions, stored_parts(self))),
+            )
+            return origin.own(value)
+        if type(value) not in (list, dict):
+            return value
+        rebuilt: Any
+        if type(value) is dict:
+            rebuilt = RebuiltDict({step: self._writable((*key, step), entry) for step, entry in value.items()})
+        elif column is None:
+            rebuilt = RebuiltList(self._writable((*key, Item(at)), entry) for at, entry in enumerate(value))
+        else:
+            rebuilt = RebuiltList(value)
+        rebuilt.field = key[1]
+        return rebuilt
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if "_parts" in vars(self) and name not in vars(self) and name in self._parts[0]:
-            raise AttributeError(f"{name!r} is a field of the graphs. Overwrite it with put(range(len(dataset)), ...).")
-        super().__setattr__(name, value)
+        if "_parts" not in vars(self) or name in vars(self) or name not in self._parts[0]:
+            super().__setattr__(name, value)
+        elif not self._is_own_field((None, name), value):  # `dataset.y -= 1` writes in place, and then assigns
+            raise AttributeError(
+                f"{name!r} is a field of the graphs. Overwrite it with dataset.{name}[:] = values, or with put()."
+            )
+
+    def _is_own_field(self, key: Key, value: Any) -> bool:
+        if isinstance(value, FieldCopy):
+            read: Any = value.origin.read
+            return read.func.__self__ is self and read.args == (key,) and value.is_set_to(value.origin.values)
+        return isinstance(value, Tensor) and value is self._field(key)
 
     def _declarations(self) -> Fields:
         return declarations(self._parts[0]._current().schema)
@@ -198,6 +245,14 @@ class GraphDataset(Stored, Dataset):  # type: ignore[misc]
             shares = np.split(numbers[order], np.searchsorted(owners[order], range(1, len(parts))))
             pieces = [select(part, own - first) for part, first, own in zip(parts, self._firsts, shares)]
             yield pieces[0] if len(pieces) == 1 else select(cat(pieces), order.argsort())
+
+
+def changes_of(dataset: Any) -> list[Change]:
+    """What a data set does to its stored graphs as it is read."""
+    changes = list(map(Change.of, steps_of(getattr(dataset, "__dict__", {}).get("transform"))))
+    if isinstance(dataset, GraphDataset) and (name := overrides(dataset, GraphDataset, "get", "__getitem__")):
+        changes.append(Change(f"{type(dataset).__name__}.{name}()", None))
+    return changes
 
 
 def stored_parts(dataset: Any) -> list[Packed]:

@@ -7,22 +7,21 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from tdgraph.disk.manifest import Manifest
-from tdgraph.disk.values import decode
+from tdgraph.disk.info import agree
 from tdgraph.packed.join import reconcile
 from tdgraph.packed.keys import field_name
 from tdgraph.packed.model import Packed
 
 
-def common_info(manifests: Sequence[Manifest], folders: Sequence[Path]) -> dict[Any, Any]:
-    """The entries of all. They are compared as they were saved, so NaN equals NaN."""
+def common_info(parts: Sequence[Packed], folders: Sequence[Path]) -> dict[Any, Any]:
+    """The entries of all."""
     found: dict[Any, tuple[Any, Path]] = {}
-    for folder, manifest in zip(folders, manifests):
-        for name, value in manifest.info["dict"] if manifest.info else ():
-            first, place = found.setdefault(decode(name), (value, folder))
-            if repr(first) != repr(value):
+    for folder, part in zip(folders, parts):
+        for name, value in (entry for info in part.schema.infos for entry in info.items()):
+            first, place = found.setdefault(name, (value, folder))
+            if not agree(first, value):
                 raise ValueError(f"{place} and {folder} differ in info[{name!r}]. Choose one by info=.")
-    return {name: decode(value) for name, (value, _) in found.items()}
+    return {name: value for name, (value, _) in found.items()}
 
 
 def as_one(parts: Sequence[Packed], folders: Sequence[Path]) -> list[Packed]:

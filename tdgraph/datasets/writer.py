@@ -9,25 +9,27 @@ import os
 import sys
 import threading
 import warnings
-from collections.abc import Callable, Generator, Iterator, Mapping, Sized
+from collections import Counter
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence, Sized
 from typing import Any, Literal
 
 import numpy as np
 from torch import Tensor
-from torch.utils.data import Dataset, IterableDataset
+from torch.utils.data import ConcatDataset, Dataset, IterableDataset, Subset
 from torch_geometric.data import Batch, Data, HeteroData
 from tqdm.auto import tqdm
 
-from tdgraph.batch.convert import Stored, read_any
+from tdgraph.batch.convert import Stored, infos_of, read_any
 from tdgraph.batch.core import Core
 from tdgraph.datasets.conversion import Piece, converted
+from tdgraph.disk.info import encode_info, merged
 from tdgraph.disk.manifest import folder_of
-from tdgraph.disk.values import decode, encode
+from tdgraph.disk.values import decode
 from tdgraph.disk.write import Transaction
 from tdgraph.internals import pyg
 from tdgraph.packed.field import Fields, IfPresent, check_declarations, declarations, with_defaults
 from tdgraph.packed.indices import check_indices
-from tdgraph.packed.keys import NODE, Key
+from tdgraph.packed.keys import NODE
 from tdgraph.packed.model import Packed
 from tdgraph.packed.select import narrow
 from tdgraph.pyg import read
@@ -50,9 +52,11 @@ class DatasetWriter:
         overwrite: replace the data set at `path`, if there is one.
         fields: declared roles, by field name.
         progress: show a progress bar for a data set, and for any other source that takes over a second.
-        info: the `info` of a `GraphDataset`. An append adds its entries to the saved ones.
+        info: the `info` of a `GraphDataset`. It is merged with that of each source, and in an append with the saved
+            one. Two values for one entry are an error.
 
     Attributes:
+        info: entries that take the place of all others with their names, such as a new mean after an append.
         skipped: the number of each row that `add` skipped, counted within its call, and its error.
 
     Example:
@@ -75,17 +79,17 @@ class DatasetWriter:
         progress: bool = True,
         info: Mapping[str, Any] | None = None,
     ) -> None:
-        try:
-            encoded = encode(dict(info)) if info else None
-        except TypeError as error:
-            raise TypeError(f"info must be a dict of plain values and tensors, and cannot be saved: {error}") from None
+        encode_info(info or {})
+        self.info: dict[str, Any] = {}
         self.skipped: list[tuple[int, Exception]] = []
         self._fields, self._progress = fields or {}, progress
-        self._warned: set[Key] = set()
-        self._transaction = Transaction(folder_of(path, to_read=append), append, overwrite)
-        if encoded is not None:
-            saved = self._transaction.info
-            self._transaction.info = encoded if saved is None else encode(decode(saved) | decode(encoded))
+        self._transaction = Transaction(folder_of(path), append, overwrite)
+        self._misfits: list[Exception] = []  # of the rows that were skipped only for differing from earlier ones
+        try:
+            self._gathered_info = merged([decode(self._transaction.info) or {}, info or {}])
+        except BaseException:
+            self._transaction.abort()
+            raise
         self._open, self._process, self._committed = True, os.getpid(), 0
         self._lock, self._busy = threading.RLock(), False
 
@@ -138,8 +142,10 @@ class DatasetWriter:
             kind = type(source).__name__
             raise TypeError(f"A {kind} is no iterable of rows. Of a table, pass a column, or to_dict('records').")
         with self._turn(), self._adding(source, " rows" if has_rows else " graphs") as bar:
+            self._gather_info(infos_of(source))
             if has_rows:
-                self._add_rows(converted(source, convert or _unchanged, self._declared(), num_workers), on_error, bar)
+                fields = with_defaults(self._declared(), {} if convert else _declarations_of(source)) or {}
+                self._add_rows(converted(source, convert or _unchanged, fields, num_workers), on_error, bar)
             for piece in () if has_rows else self._pieces(source):
                 self._write(piece)
                 bar.update(len(piece))
@@ -150,6 +156,7 @@ class DatasetWriter:
         if not self._open:
             raise RuntimeError("This DatasetWriter is closed")
         before, skipped, is_dataset = self._transaction.written, len(self.skipped), isinstance(source, Dataset)
+        info, misfits = self._gathered_info, len(self._misfits)
         hidden = not self._progress or isinstance(source, (Data, HeteroData, Mapping))
         total = (
             len(source) if isinstance(source, Sized) and not (hidden or isinstance(source, IterableDataset)) else None
@@ -159,18 +166,26 @@ class DatasetWriter:
                 yield bar
         except BaseException:
             self._transaction.roll_back(before)
-            del self.skipped[skipped:]
+            del self.skipped[skipped:], self._misfits[misfits:]
+            self._gathered_info = info
             raise
 
+    def _gather_info(self, infos: Sequence[Mapping[Any, Any]]) -> None:
+        if any(infos):
+            for info in infos:
+                encode_info(info)
+            self._gathered_info = merged([self._gathered_info, *infos], self.info)
+
     def _write(self, piece: Packed) -> None:
+        self._gather_info(piece.schema.infos)
         if not piece.schema.heterogeneous and len(piece):
             check_declarations(self._fields, piece.schema.roles)
         self._transaction.add(piece)
 
     def _add_rows(self, pieces: Generator[Piece, None, None], on_error: str, bar: Any) -> None:
-        before, empty = len(self.skipped), 0
+        before, misfits, empty = len(self.skipped), len(self._misfits), 0
         with contextlib.closing(pieces):
-            for piece in pieces:
+            for piece in self._led_by_the_usual(pieces) if on_error == "skip" and not len(self) else pieces:
                 for number, text, error in self._write_rows(piece):
                     if on_error == "raise":
                         raise ValueError(f"Row {number}, {text}, gave no graph to save: {error!r}") from error
@@ -179,6 +194,7 @@ class DatasetWriter:
                 bar.update(len(piece.rows))
                 if isinstance(piece.graphs, Packed) and NODE in piece.graphs.segments:
                     empty += int((piece.graphs.lengths(NODE) == 0).sum())
+        self._refuse_outvoted(self._misfits[misfits:])
         if empty:
             warnings.warn(
                 f"{empty} graphs have no nodes, as from_smiles gives them for a bad string. To skip such a row, let "
@@ -191,6 +207,45 @@ class DatasetWriter:
                 f"{count} rows were skipped; see writer.skipped. The first is row {number}: {error!r}", stacklevel=3
             )
 
+    def _led_by_the_usual(self, pieces: Iterator[Piece]) -> Iterator[Piece]:
+        """The first graph decides which others fit. So rows fail here if they precede the usual form and differ."""
+        head, size, votes = [], 0, Counter[Any]()
+        for piece in pieces:
+            head.append(piece)
+            if isinstance(piece.graphs, Packed):
+                votes[_form(piece.graphs)] += len(piece.graphs)
+                size += sum(map(_weight, piece.graphs.columns.values()))
+            if size >= PIECE_BYTES or max(votes.total(), len(head)) >= PIECE_GRAPHS:
+                break
+        forms = [_form(piece.graphs) if isinstance(piece.graphs, Packed) else None for piece in head]
+        if len(votes) > 1 and (lead := forms.index(votes.most_common(1)[0][0])):
+            head[:lead] = self._tried_after(head[lead], head[:lead])
+        return itertools.chain(head, pieces)
+
+    def _tried_after(self, model: Piece, pieces: list[Piece]) -> list[Piece]:
+        """`pieces`, with an error for each row that cannot follow `model`. Nothing stays written."""
+        before, tried = self._transaction.written, []
+        misfits = len(self._misfits)
+        list(self._write_rows(model))
+        del self._misfits[misfits:]  # it will be written again
+        for piece in pieces:
+            if isinstance(piece.graphs, Exception):
+                tried.append(piece)
+                continue
+            hint = f"Tried after row {model.rows[0][0]} as graph 0, which is like most rows"
+            errors = {number: ValueError(f"{hint}: {error}") for number, _, error in self._write_rows(piece)}
+            for single in piece.by_row() if errors else [piece]:
+                tried.append(single._replace(graphs=errors.get(single.rows[0][0], single.graphs)))
+        self._transaction.roll_back(before)
+        return tried
+
+    def _refuse_outvoted(self, misfits: list[Exception]) -> None:
+        if len(misfits) > len(self):
+            raise ValueError(
+                f"{len(misfits)} rows would be skipped because they differ from the {len(self)} graphs that are kept, "
+                f"which may be the wrong ones: {misfits[0]}. Let convert return None for the rows to leave out."
+            )
+
     def _write_rows(self, piece: Piece) -> Iterator[tuple[int, str, Exception]]:
         """It yields the rows that fail."""
         rows, graphs = piece
@@ -199,12 +254,15 @@ class DatasetWriter:
             return
         try:
             self._write(graphs)
-        except (ValueError, TypeError) as error:
-            if len(rows) == 1:
-                yield *rows[0][:2], error
+        except OSError:  # no fault of a row
+            raise
+        except Exception as error:
+            if len(rows) > 1:
+                yield from itertools.chain.from_iterable(map(self._write_rows, piece.by_row()))
                 return
-            for row, stop in zip(rows, itertools.accumulate(count for *_, count in rows)):
-                yield from self._write_rows(Piece([row], narrow(graphs, stop - row[2], stop)))
+            if len(self) and not isinstance(error, TypeError):
+                self._misfits.append(error)
+            yield *rows[0][:2], error
 
     def _declared(self) -> Fields:
         written = self._transaction.written
@@ -226,13 +284,13 @@ class DatasetWriter:
             if packed_already:
                 yield from itertools.chain.from_iterable(map(self._pieces, run))
             else:
-                yield from self._pack(run, source._declarations() if isinstance(source, Stored) else {})
+                yield from self._pack(run, _declarations_of(source))
 
     def _pack(self, samples: Iterator[Any], stored: Fields) -> Iterator[Packed]:
         while graphs := _take(samples, len(self)):
             numbers = range(len(self), len(self) + len(graphs))
             piece = read_graphs(graphs, with_defaults(self._declared(), stored), (), numbers)
-            check_indices(piece, None, self._warned, numbers)
+            check_indices(piece, numbers=numbers)
             yield piece
 
     def close(self) -> None:
@@ -245,6 +303,8 @@ class DatasetWriter:
         try:
             if self.skipped and not len(self):
                 raise ValueError(f"Every row was skipped, so nothing is saved. The first: {self.skipped[0][1]!r}")
+            self._refuse_outvoted(self._misfits)
+            self._transaction.info = encode_info(self._gathered_info | self.info)
             if self._transaction.written is None:
                 self._transaction.add(read_graphs([]))
             elif len(self):
@@ -280,6 +340,29 @@ class DatasetWriter:
 
 def _unchanged(row: Any) -> Any:
     return row
+
+
+def _declarations_of(source: Any) -> Fields:
+    """The declared roles that its rows would lose."""
+    if isinstance(source, Subset):
+        return _declarations_of(source.dataset)
+    if isinstance(source, ConcatDataset):
+        return {key: field for part in source.datasets for key, field in _declarations_of(part).items()}
+    if isinstance(source, Core):
+        return declarations(source._current().schema)
+    return source._declarations() if isinstance(source, Stored) else {}
+
+
+def _form(packed: Packed) -> frozenset[Any]:
+    """Its fields, with the type and the shape of their rows. Graphs of one form nearly always fit together."""
+    form: list[Any] = []
+    for key, role in packed.schema.roles.items():
+        column = packed.columns.get(key)
+        if isinstance(column, Tensor):
+            form.append((key, column.dtype, column.shape[: role.dim], column.shape[role.dim + 1 :]))
+        else:
+            form.append((key,))
+    return frozenset(form)
 
 
 def _take(samples: Iterator[Any], first: int) -> list[Any]:

@@ -90,6 +90,31 @@ def mapping_of(tensor: Tensor) -> Mapping | None:
     return _mappings.get(tensor.untyped_storage().data_ptr())
 
 
+def is_unwritten(mapping: Mapping, start: int, stop: int) -> bool:
+    """Whether these bytes are still those of the file. torch counts no write through `.data` or NumPy."""
+    mapped = np.frombuffer(mapping, np.uint8)
+    with opened(mapping.path, "rb") as file:
+        for first in range(start - start % mmap.PAGESIZE, stop, BLOCK):
+            block = mapped[first : min(first + BLOCK, stop)]
+            if _may_be_written(block):
+                file.seek(first)
+                if file.read(len(block)) != block.tobytes():
+                    return False
+    return True
+
+
+def _may_be_written(block: np.ndarray) -> bool:
+    """Linux tells which pages are private copies, so that the others need not be read."""
+    count = -(-len(block) // mmap.PAGESIZE)
+    try:
+        with open("/proc/self/pagemap", "rb", buffering=0) as table:
+            table.seek(block.ctypes.data // mmap.PAGESIZE * 8)
+            flags = np.frombuffer(table.read(8 * count), np.uint64) >> np.uint64(61)  # present, swapped, of the file
+    except OSError:
+        return True
+    return len(flags) != count or bool(((flags != 0) & (flags % 2 == 0)).any())
+
+
 def is_linked(path: Path) -> bool:
     """Whether this file may also be another data set's, as after `cp -al` or `cp -s`."""
     return path.is_symlink() or (path.exists() and path.stat().st_nlink > 1)

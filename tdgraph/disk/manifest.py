@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 import operator
 import os
-import warnings
 import zlib
 from dataclasses import dataclass
 from pathlib import Path
@@ -54,13 +53,9 @@ class Manifest:
         return [*self.sets.values(), *self.values.values(), *self.lines.values()]
 
 
-def folder_of(path: str | os.PathLike[str], to_read: bool) -> Path:
-    """The directory that a user means by `path`. Version 0.1.0 saved into a folder named "~", which still opens."""
-    literal, folder = Path(path).absolute(), Path(os.path.expanduser(path)).absolute()
-    if to_read and folder != literal and (literal / NAME).exists() and not (folder / NAME).exists():
-        warnings.warn(f"{folder} holds no data set, so {literal} is used. Move it there.", stacklevel=3)
-        return literal
-    return folder
+def folder_of(path: str | os.PathLike[str]) -> Path:
+    """The directory that a user means by `path`."""
+    return Path(os.path.expanduser(path)).absolute()
 
 
 def _role_entries(role: Role, places: dict[SetKey, int]) -> dict[str, Any]:

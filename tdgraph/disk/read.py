@@ -11,17 +11,26 @@ from torch_geometric.data import Batch
 
 from tdgraph.disk import files, manifest
 from tdgraph.disk.manifest import Manifest
-from tdgraph.disk.values import Lines
+from tdgraph.disk.values import Lines, decode
+from tdgraph.internals import pyg
 from tdgraph.internals.torch import ordinary_tensors
 from tdgraph.ops.segments import Segments
+from tdgraph.packed.keys import NODE, Key, field_name, own_set, rule_name
+from tdgraph.packed.kinds import STACKED
 from tdgraph.packed.model import Packed
 from tdgraph.packed.roles import is_constant
 
 
-def load(folder: Path, data_class: type | None) -> tuple[Packed, Manifest]:
+def load(folder: Path, data_class: type | None, for_pyg: bool = False) -> tuple[Packed, Manifest]:
+    """With `for_pyg`, its graphs will be collated by the rules of their class, which must then be the saved ones."""
     saved, packed = _map_latest(folder)
     base = saved.schema.data_class
     if data_class is None and saved.class_name != base.__name__:
+        if for_pyg and (key := _with_other_rules(packed)):
+            raise ValueError(
+                f"{folder} was saved from graphs of the class {saved.class_name}, and {base.__name__} would collate "
+                f"{field_name(key)} in another way. Pass data_class={saved.class_name}."
+            )
         warnings.warn(
             f"{folder} was saved from graphs of the class {saved.class_name}, and gives {base.__name__}, which PyG "
             f"may collate and split differently. Pass data_class={saved.class_name}, or data_class={base.__name__}.",
@@ -36,8 +45,29 @@ def load(folder: Path, data_class: type | None) -> tuple[Packed, Manifest]:
     roles = {
         key: role._replace(varies=role.guessed and role.set in varying) for key, role in saved.schema.roles.items()
     }
-    schema = dataclasses.replace(saved.schema, data_class=data_class, roles=roles)
+    infos = () if saved.info is None else (decode(saved.info),)
+    schema = dataclasses.replace(saved.schema, data_class=data_class, roles=roles, infos=infos)
     return dataclasses.replace(packed, schema=schema), saved
+
+
+def _with_other_rules(packed: Packed) -> Key | None:
+    """A field whose saved dimension or increment is not the one that PyG's own classes give to its name."""
+    model = pyg.template(packed.schema.data_class)
+    for key, column in packed.tensors().items():
+        role, name, store = packed.schema.roles[key], rule_name(key), key[0]
+        if role.kind is STACKED and column.dim() > 1 and not role.declared:
+            return key
+        if role.declared or not role.kind.is_ragged or not column.numel():
+            continue
+        dim = model.__cat_dim__(name, column, pyg.stand_in_storage(store))
+        if isinstance(store, tuple):
+            targets = {own_set(store[0]), own_set(store[2])} if "index" in name else set()
+        else:
+            is_index = "index" in name or name == "face"
+            targets = {NODE} if is_index and not packed.schema.heterogeneous else set()
+        if dim % column.dim() != role.dim or (set(role.points_to) != targets and "batch" not in name):
+            return key
+    return None
 
 
 def _map_latest(folder: Path) -> tuple[Manifest, Packed]:

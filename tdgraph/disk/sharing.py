@@ -45,6 +45,9 @@ def _reference(tensor: Tensor, base: Tensor | None = None) -> _Call | None:
     if mapping is None or not tensor.numel() or not mapping.path.exists():  # no name is used twice
         return None
     start = (tensor.data_ptr() - base.untyped_storage().data_ptr()) // tensor.element_size()
+    stop = start + 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
+    if not files.is_unwritten(mapping, start * tensor.element_size(), stop * tensor.element_size()):
+        return None
     return _Call(_map_again, mapping.path, len(mapping), tensor.dtype, tuple(tensor.shape), tensor.stride(), start)
 
 

@@ -15,6 +15,7 @@ from torch import Tensor
 from tdgraph import kernels
 from tdgraph.packed.keys import Item
 from tdgraph.packed.kinds import objects
+from tdgraph.packed.write_through import FieldCopy, RebuiltDict, RebuiltList
 
 DTYPES = {str(dtype): dtype for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)}
 _LAYOUTS = {str(layout): layout for layout in (torch.sparse_coo, torch.sparse_csr, torch.sparse_csc)}
@@ -29,11 +30,11 @@ def encode(value: Any) -> Any:
     kind: Any = type(value)
     if kind in _PLAIN:
         return value
-    if kind is list:
+    if kind in (list, RebuiltList):
         return [encode(entry) for entry in value]
     if kind in _CONTAINERS.values():
         return {kind.__name__.lower(): [encode(entry) for entry in value]}
-    if kind is dict:
+    if kind in (dict, RebuiltDict):
         return {"dict": [[encode(name), encode(entry)] for name, entry in value.items()]}
     if kind is Item:
         return {"item": value.position}
@@ -44,7 +45,7 @@ def encode(value: Any) -> Any:
     if (kind is np.ndarray or isinstance(value, np.generic)) and value.dtype.kind not in "OVT":
         array = np.array(value)
         return {"array" if kind is np.ndarray else "scalar": [array.dtype.str, array.shape, encode(array.tobytes())]}
-    if kind is Tensor and not (value.is_nested or value.is_quantized):
+    if kind in (Tensor, FieldCopy) and not (value.is_nested or value.is_quantized):
         value = value.detach().cpu()
         if value.layout is torch.strided:
             raw = value.new_empty(value.shape).copy_(value).view(-1).view(torch.uint8)

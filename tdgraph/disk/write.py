@@ -17,6 +17,7 @@ import filelock
 
 from tdgraph.disk import files, manifest
 from tdgraph.disk.append import Written, append, sizes_of, witnesses
+from tdgraph.disk.info import encode_info, merged
 from tdgraph.disk.manifest import Manifest
 from tdgraph.disk.read import map_all
 from tdgraph.disk.values import encode
@@ -163,7 +164,9 @@ class Transaction:
 
 
 def save(packed: Packed, single: bool, folder: Path, overwrite: bool) -> None:
+    info = encode_info(merged(packed.schema.infos))
     transaction = Transaction(folder, False, overwrite)
+    transaction.info = info
     try:
         transaction.add(packed)
     except BaseException:

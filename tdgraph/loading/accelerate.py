@@ -17,6 +17,7 @@ from tdgraph.internals.frameworks import Rebuild, accelerate_rebuild, receiving_
 from tdgraph.loading.budget import BudgetSampler, batches_of_all_ranks
 from tdgraph.loading.fetch import Fetcher
 from tdgraph.loading.finish import Finisher
+from tdgraph.loading.served import Served
 from tdgraph.loading.sources import fetch_samples
 
 
@@ -125,6 +126,7 @@ class _Collate(_StandIn):
     def __init__(self, loader: Any, dataset: _Dataset | None) -> None:
         self._real, self._dataset, self._finish = loader.collate_fn, dataset, Finisher(loader)
         self._pack = loader._collater.pack if self._finish.is_packed else loader.collate_fn
+        self._served = Served(loader, vars(loader)["dataset"], self._real)
         if loader.num_workers and (loader.device is not None or loader.batch_transform is not None):
             warnings.warn(
                 "Under Accelerate and with workers, batch_transform runs in the workers, on the CPU, and only "

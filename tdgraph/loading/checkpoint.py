@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 import weakref
 from collections.abc import Mapping
 from typing import Any
@@ -178,9 +177,8 @@ def _for_this_rank(state: Mapping[str, Any], is_own: bool) -> dict[str, Any]:
     if "replay" in remainder:
         place = {**remainder, "coming": None, "replay": {**remainder["replay"], "checksum": None, "changed": {}}}
     if state["delivered"] and ("replay" not in remainder or remainder["replay"]["draws"]):
-        warnings.warn(
-            f"The state does not tell this rank's own order, so the loader skips {state['delivered']} batches of its "
-            f"sampler. If that is random, graphs may be repeated or left out. Save one state for each rank.",
-            stacklevel=4,
+        raise ValueError(
+            "The state does not tell this rank's own order, so graphs would be repeated or left out. Save and load "
+            "loader.state_dict() on each rank, or use a DistributedSampler or a BudgetSampler."
         )
     return place

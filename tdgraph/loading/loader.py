@@ -11,6 +11,7 @@ from torch.utils.data import DataLoader as TorchLoader
 from torch.utils.data import IterableDataset
 
 from tdgraph.datasets import GraphDataset
+from tdgraph.disk.pickling import keep_molecules_whole
 from tdgraph.internals.frameworks import lightning_fetches_to_train
 from tdgraph.internals.torch import set_workers_of, workers_of
 from tdgraph.loading import checkpoint
@@ -21,6 +22,7 @@ from tdgraph.loading.collater import Collater, PygCollater
 from tdgraph.loading.fetch import Fetcher, Gather, StreamPacker, start_worker, unchanged
 from tdgraph.loading.finish import Finisher, batch_steps
 from tdgraph.loading.sampling import Tickets, Turn, draw_seed, epoch_keeper, length
+from tdgraph.loading.served import Served
 from tdgraph.loading.sources import NotPacked, Resolver, unwrapped, writable
 from tdgraph.loading.transformed import chain_of
 from tdgraph.packed import put
@@ -224,6 +226,7 @@ class _Epoch:
         elif keeper is not None and remainder is not None:
             keeper.set_epoch(remainder.get("epoch", state["epoch"]))
         self.state, self.is_fresh, self.inner = state, True, loader._torch_loader(state)
+        self._announce()
         self.tickets, self.planned = None, keeper.epoch if keeper is not None else None
         if isinstance(self.inner.batch_sampler, Turn):
             self.tickets = Tickets(loader.batch_sampler, length(loader.dataset) or 0, remainder or {})
@@ -233,12 +236,16 @@ class _Epoch:
         if self.trains:
             loader._trained = self.progress
 
+    def _announce(self) -> None:
+        self.served = Served(self.loader, self.loader.dataset, self.loader.collate_fn)
+
     def _connect(self) -> None:
         inner = self.inner
         if self.tickets is not None:
             inner.batch_sampler.tickets = self.tickets
         if self.tickets is None or inner.num_workers or inner.pin_memory:
             if inner.num_workers:
+                keep_molecules_whole()
                 put.copied[self] = put.private_storages(writable(self.loader.dataset))
             self.items = iter(inner)
             if inner is self.loader._inner:
@@ -273,13 +280,17 @@ class _Epoch:
         except StopIteration:
             progress.has_ended = True
             put.copied.pop(self, None)
+            del self.served
             if not (was_fresh and is_resumed):
                 raise
             self._start({})  # saved after the last batch, which a sampler without a length could not tell
             return next(self)
         if loader.batch_transform is not self.finish.transform:
             self.finish.choose(loader.batch_transform)
+            self._announce()
         batch = self.finish(fetched)
+        if self.served.marks:
+            self.served.mark(batch)
         if budget is not None and loader.pad_to is None:
             fetcher = self.inner.dataset
             if fetcher.gather is None or fetcher.has_batch_steps:

@@ -155,8 +155,8 @@ def _parts(found: list[Packed | Storage], fields: Fields | None, exclude: Collec
 
 
 def as_asked(packed: Packed, fields: Fields | None, exclude: Collection[str]) -> Packed:
-    """With the loader's declarations, and without the fields that it excludes."""
-    packed = read.redeclare(packed, fields).with_unseen(())
+    """With the loader's declarations, and without the fields that it excludes. A batch has no `info` to carry."""
+    packed = read.redeclare(packed, fields).with_unseen(()).with_infos(())
     return packed.updated(without=[each for each in packed.schema.roles if each[1] in exclude])
 
 

@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor
 from torch.utils.data import get_worker_info
 
+from tdgraph.disk.pickling import keep_molecules_whole
 from tdgraph.loading.collater import leaves, map_leaves
 from tdgraph.loading.packed_batch import PackedBatch
 from tdgraph.loading.transformed import Untransformed
@@ -29,6 +30,7 @@ def for_transport(fetched: Any) -> Any:
     """In a worker, put each `PackedBatch` in one block of shared memory. torch would take one for each tensor."""
     if get_worker_info() is None:
         return fetched
+    keep_molecules_whole()  # the data set may import RDKit only now
     fetched = map_leaves(
         lambda value: value.bundle(shared=True) if isinstance(value, (PackedBatch, Untransformed)) else value, fetched
     )

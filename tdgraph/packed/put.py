@@ -1,11 +1,11 @@
-"""Write one field of some graphs in place, and keep workers from serving the old values."""
+"""Write one field of some graphs in place: not behind a transform, and not behind the back of a loader's workers."""
 
 from __future__ import annotations
 
 import itertools
 import weakref
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -23,6 +23,86 @@ from tdgraph.packed.select import positions
 
 # For each pass that workers are serving, the storages of which they have only a copy.
 copied: weakref.WeakKeyDictionary[Any, list[Any]] = weakref.WeakKeyDictionary()
+
+
+# What the transforms of tdgraph and PyG may change: the fields of a level, all "floats", or a field by its name.
+# Any other transform may change anything.
+_CHANGES = {
+    name: changes
+    for changes, names in {
+        ("edge",): "AddRandomEdges AddRemainingSelfLoops AddSelfLoops DropEdges GCNNorm KNNGraph PeriodicGraph "
+        "RadiusGraph RemoveDuplicatedEdges RemoveSelfLoops ToUndirected TwoHop",
+        ("edge_attr",): "Cartesian Distance Polar TargetIndegree",
+        ("x",): "Constant LocalDegreeProfile OneHotDegree",
+        ("pos",): "RandomJitter",
+        ("pos", "floats"): "Center LinearTransformation NormalizeRotation NormalizeScale RandomFlip "
+        "RandomOrientation RandomRotate RandomScale RandomShear",
+        ("node", "edge", "face"): "DropNodes RemoveIsolatedNodes",
+    }.items()
+    for name in names.split()
+}
+
+
+class Change(NamedTuple):
+    """A step between the stored graphs and a batch, and its entry of `_CHANGES`, if it has one."""
+
+    name: str
+    fields: tuple[str, ...] | None
+
+    @classmethod
+    def of(cls, step: Any) -> Change:
+        kind = type(step)
+        name = getattr(step, "__name__", kind.__name__)
+        if not kind.__module__.startswith(("tdgraph.transforms.", "torch_geometric.transforms.")):
+            return cls(name, None)
+        if name in ("AddRandomWalkPE", "AddLaplacianEigenvectorPE"):
+            return cls(name, (step.attr_name or "x",))
+        return cls(name, tuple(step.attrs) if name == "NormalizeFeatures" else _CHANGES.get(name))
+
+    def may_reach(self, packed: Packed, key: Key) -> bool:
+        role, column = packed.schema.roles[key], packed.columns[key]
+        traits = {key[1], *(level for level, _ in (role.set, *role.alternatives, *role.points_to))}
+        if column.is_floating_point():
+            traits.add("floats")
+        return self.fields is None or not traits.isdisjoint(self.fields)
+
+
+class Pass(NamedTuple):
+    """A loader's pass over a data set. `running` is dead once it has ended."""
+
+    running: weakref.ref[Any]
+    changes: list[Change]
+    storages: list[Any]
+
+
+# By data set, its latest pass and those that were running as that began. A new pass makes the ended ones stale.
+passes: weakref.WeakKeyDictionary[Any, list[Pass]] = weakref.WeakKeyDictionary()
+# By the storage of a batch's `graph_id`, what that very batch went through.
+changes_by_ids: weakref.WeakKeyDictionary[Any, list[Change]] = weakref.WeakKeyDictionary()
+
+
+def refuse_transformed(
+    dataset: Any, parts: Sequence[Packed], ids: Any, key: Key, changes: Sequence[Change] = ()
+) -> None:
+    """Raise if values for `key` may come from a batch in which a transform had moved or changed that field.
+
+    Args:
+        changes: those that `dataset` itself makes.
+    """
+    served = changes_by_ids.get(ids.untyped_storage()) if isinstance(ids, Tensor) else None
+    if served is None:
+        known = passes.get(dataset)
+        if known is None:  # a loader may have read these graphs through another data set
+            stored = {id(part.columns[key].untyped_storage()) for part in parts}
+            known = [one for some in passes.values() for one in some if not stored.isdisjoint(map(id, one.storages))]
+        served = [change for one in known for change in one.changes]
+    for change in (*changes, *served):
+        if change.may_reach(parts[0], key):
+            raise ValueError(
+                f"These graphs are read through {change.name}, which may reorder or change {field_name(key)}, and put "
+                "writes the stored rows. Take the values from a data set and a loader without a transform. If they "
+                "do have the stored order and meaning, write put(..., as_stored=True)."
+            )
 
 
 class _Uncounted:
@@ -84,7 +164,7 @@ def put(parts: Sequence[Packed], numbers: np.ndarray, ids: np.ndarray, key: Key,
     if role.points_to:
         sets = {each: Segments(offsets_of(runs(each)[1]), values.device) for each in (role.set, *role.points_to)}
         values = unshift(key, values, role, sets)
-        check_indices(Packed(parts[0].schema, sets, {key: values}), [key], None, ids.tolist())
+        check_indices(Packed(parts[0].schema, sets, {key: values}), [key], numbers=ids.tolist())
     casts = [_cast(key, values, column) for column in columns]
     for (_, _, places), column, own in zip(shares, columns, casts):
         if len(shares) > 1:
@@ -123,13 +203,32 @@ def _writable(packed: Packed, key: Key) -> Tensor:
 
 
 def _cast(key: Key, values: Tensor, column: Tensor) -> Tensor:
-    """Floats may be rounded. Any other value must be kept."""
     if values.dtype is column.dtype:
         return values.clone() if _may_overlap(values, column) else values
-    cast = values.to(column.dtype)
-    if not (column.is_floating_point() and values.is_floating_point()) and not cast.to(values.dtype).equal(values):
-        raise TypeError(f"{field_name(key)} has the type {column.dtype}, which cannot hold these {values.dtype} values")
+    if values.is_complex() and not column.is_complex():
+        kept, cast = values.imag == 0, _cast(key, values.real, column)
+    else:
+        cast = values.to(column.dtype)
+        kept = _is_kept(values, cast)
+    if not kept.all():
+        raise TypeError(
+            f"{field_name(key)} has the type {column.dtype}, which cannot hold the {values.dtype} value "
+            f"{values[~kept][0].item()}. Store the field in a wider type, or put values.to({column.dtype})."
+        )
     return cast
+
+
+def _is_kept(values: Tensor, cast: Tensor) -> Tensor:
+    """For each value. A float may be rounded to its neighbour, unless that is 0. Any other must stay as it is."""
+    if cast.is_complex():
+        return _is_kept(values.real, cast.real) & (not values.is_complex() or _is_kept(values.imag, cast.imag))
+    back = cast.to(values.dtype)
+    if values.is_floating_point() and cast.is_floating_point():
+        limits = torch.finfo(cast.dtype)
+        is_near = (back - values).abs() <= limits.eps * values.abs().clamp(min=limits.tiny)
+        return (back == values) | (is_near & (back != 0) & values.isfinite()) | (values.isnan() & back.isnan())
+    # A value that wraps around or overflows may come back as it was, but is far off in between.
+    return (back == values) & torch.isclose(cast.float(), values.float())
 
 
 def _may_overlap(one: Tensor, other: Tensor) -> bool:

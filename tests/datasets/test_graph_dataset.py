@@ -254,5 +254,5 @@ def test_what_would_be_lost(tmp_path):
     assert dataset.y.tolist() == [100, 100]
     with pytest.raises(AttributeError, match="put"):
         dataset.y = dataset.y + 1
-    with pytest.warns(UserWarning, match="stored order of the edges"):
+    with pytest.raises(ValueError, match="ToUndirected.*'edge_index'"):
         dataset.put([0, 1], "edge_index", dataset.edge_index)

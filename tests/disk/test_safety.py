@@ -197,9 +197,10 @@ def test_the_home_folder(tmp_path, monkeypatch):
     assert_holds(write("~/set", B(), append=True), [A(), B()])
     assert len(collate([A()]).memmap("~/other")) == 1 and os.listdir() == ["home"]
 
-    collate([L()]).save("./~/old")  # where version 0.1.0 put "~/old"
-    with pytest.warns(UserWarning, match="Move it there"):
-        assert_holds(GraphBatch.load("~/old"), [L()])
+    collate([L()]).save("./~/old")
+    assert_holds(GraphBatch.load("./~/old"), [L()])
+    with pytest.raises(FileNotFoundError, match="home/old"):
+        GraphBatch.load("~/old")
     TensorDict(graphs=collate([B()]), batch_size=[1]).memmap("~/parent")
     assert_holds(TensorDict.load_memmap("~/parent")["graphs"], [B()])
 

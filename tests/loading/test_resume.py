@@ -390,7 +390,7 @@ def test_the_state_of_another_rank():
     assert labels(second) == [[15], [17], [19]]
     first, second = (DataLoader(molecules(30), batch_sampler=Listing(rank=rank)) for rank in (0, 1))
     train(first, 7)
-    with pytest.warns(UserWarning, match="one state for each rank"):
+    with pytest.raises(ValueError, match="state_dict.. on each rank"):
         second.load_state_dict(first.state_dict())
 
 
