@@ -388,3 +388,130 @@ def test_the_gaussians_of_schnet():
     results = [each(distances) for each in (fuse(copy.deepcopy(theirs)), theirs)]
     assert_close(*((each, torch.autograd.grad(each.sin().sum(), distances)) for each in results), atol=1e-6, rtol=1e-6)
     assert [bool(each[each > 0].min() < torch.finfo().tiny) for each in results] == [False, True]
+
+
+@pytest.mark.parametrize("name", ["GATConv", "GATv2Conv"])
+@pytest.mark.parametrize("fill", ["mean", "add", 0.5])
+@pytest.mark.parametrize("value", [torch.nan, torch.inf])
+def test_the_features_of_a_replaced_loop_do_not_matter(name, fill, value):
+    theirs, (x, index, attr) = make(pyg, name, {"edge_dim": 4, "fill_value": fill}), inputs("attr")
+    attr = attr.detach().masked_fill((index[0] == index[1])[:, None], value).requires_grad_()
+    assert_close(*(derivatives(layer, x, index, attr) for layer in (fuse(copy.deepcopy(theirs)), theirs)))
+
+
+def test_an_infinite_feature_on_a_loop_of_gcn(device):
+    theirs, index = pyg.GCNConv(1, 1).to(device), torch.tensor([[0, 0, 0, 2], [0, 0, 1, 2]], device=device)
+    x = torch.tensor([[torch.inf], [1.0], [2.0]], device=device)
+    assert_close(fuse(copy.deepcopy(theirs))(x, index), theirs(x, index))
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "given", "written"),
+    [
+        ("GINEConv", {}, "attr", 2),
+        ("GINEConv", {"aggr": "mean"}, "attr", 2),
+        ("GraphConv", {}, "weight pair", 0),
+        ("GCNConv", {}, "weight", 1),
+        ("GCNConv", {}, "weight", 2),
+        ("GATConv", {"edge_dim": 4}, "attr", 1),
+        ("GATv2Conv", {"edge_dim": 4}, "attr", 2),
+    ],
+    ids=str,
+)
+def test_an_input_is_written_before_the_backward_pass(name, options, given, written):
+    theirs, (x, index, edge) = make(pyg, name, options, given), inputs(given)
+    senders = x[0] if "pair" in given else x
+
+    def gradients(layer):
+        arguments = [senders * 1, index.clone(), edge * 1]
+        out = layer((arguments[0], x[1]) if "pair" in given else arguments[0], *arguments[1:])
+        arguments[written].sub_(5)
+        return torch.autograd.grad(out.square().sum(), [senders, edge])
+
+    assert_close(gradients(fuse(copy.deepcopy(theirs))), gradients(theirs))
+
+
+def test_gine_rounds_only_its_messages(device):
+    index = torch.tensor([[0, 1], [2, 2]], device=device)
+    x, edge = torch.tensor([[1e8], [1.0], [0.0]], device=device), torch.tensor([[8 - 1e8], [0.0]], device=device)
+    assert fused.GINEConv(nn.Identity()).to(device)(x, index, edge)[2] == 9
+
+
+@pytest.mark.parametrize("is_x_learned", [False, True])
+def test_gine_compiled_and_with_only_its_edges_learned(is_x_learned):
+    theirs, (x, index, attr) = make(pyg, "GINEConv", {}), inputs("attr")
+    x, ours = x.detach().requires_grad_(is_x_learned), fuse(copy.deepcopy(theirs))
+    torch.compiler.reset()
+    for layer in (ours, torch.compile(ours, fullgraph=True, backend="aot_eager")):
+        leaves = [attr, *[x] * is_x_learned]
+        assert_close(*(torch.autograd.grad(conv(x, index, attr).sum(), leaves) for conv in (layer, theirs)))
+
+
+@pytest.mark.parametrize("name", ["GINConv", "GINEConv", "SAGEConv", "GraphConv"])
+def test_a_mean_in_float16(name):
+    is_gin = name.startswith("GIN")
+    layer = getattr(fused, name)(*([nn.Identity()] if is_gin else [1, 1]), aggr="mean").half()
+    for parameter in layer.parameters():
+        nn.init.constant_(parameter, parameter.dim() - 1)
+    x, index = torch.tensor([[4e4], [4e4], [0]]).half(), torch.tensor([[0, 1], [2, 2]])
+    assert layer(x, index, *[torch.zeros(2, 1).half()] * (name == "GINEConv"))[2] == 4e4
+
+
+@pytest.mark.parametrize("name", ["GATConv", "GATv2Conv", "TransformerConv"])
+def test_attention_in_float16(name):
+    """The sum of the edges' features, and the scores of `TransformerConv`, do not fit that type."""
+    layer, index = getattr(fused, name)(1, 1, edge_dim=1), torch.tensor([[0, 1], [2, 2]])
+    for parameter in layer.parameters():
+        nn.init.constant_(parameter, 0.5)
+    x, edge = torch.full((3, 1), 8.0), torch.full((2, 1), 4e4)
+    expected = layer(x, index, edge).half()
+    assert_close(layer.half()(x.half(), index, edge.half()), expected)
+
+
+@pytest.mark.parametrize("channels", [-1, (-1, -1)])
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("GATConv", {"residual": True, "edge_dim": -1}),
+        ("GATv2Conv", {"residual": True, "edge_dim": -1}),
+        ("TransformerConv", {"edge_dim": -1}),
+        ("SAGEConv", {}),
+        ("GraphConv", {}),
+    ],
+)
+def test_lazy_weights_are_pyg_s_from_the_same_seed(name, options, channels):
+    arguments, states = inputs("attr" if options else ""), []
+    for library in (fused, pyg):
+        torch.manual_seed(1)
+        layer = getattr(library, name)(channels, 3, **options).double()
+        layer(*arguments)
+        states.append(layer.state_dict())
+    assert_close(*states, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("name", ["GATConv", "GATv2Conv"])
+@pytest.mark.parametrize("flow", ["source_to_target", "target_to_source"])
+@pytest.mark.parametrize("sizes", [(2, 3), (3, 2)])
+@pytest.mark.parametrize("fill", ["mean", "max"])
+def test_loops_with_edge_features_between_sides_of_two_sizes(name, flow, sizes, fill):
+    theirs = getattr(pyg, name)((1, 1), 2, edge_dim=1, fill_value=fill, add_self_loops=False)
+    ours = getattr(fused, name)((1, 1), 2, edge_dim=1, fill_value=fill, flow=flow)
+    ours.load_state_dict(theirs.state_dict())
+    x, edges = tuple(torch.randn(size, 1) for size in sizes), (1 - torch.eye(*sizes)).nonzero().T
+    index, attr = edges if flow == "source_to_target" else edges.flip(0), torch.randn(edges.shape[1], 1)
+    loops = torch.stack([getattr(attr[index[1] == node], fill)() for node in range(2)])[:, None]
+    looped = torch.cat([edges, torch.arange(2).expand(2, 2)], 1)
+    expected, (_, weights) = theirs(x, looped, torch.cat([attr, loops]), return_attention_weights=True)
+    assert_close(ours(x, index, attr), expected)
+    out, (_, got) = ours(x, index, attr, return_attention_weights=True)
+    assert_close((out, got), (expected, weights))
+    assert ours.fill_value == fill
+
+
+@pytest.mark.parametrize("flow", ["source_to_target", "target_to_source"])
+def test_gat_with_a_size_and_no_features_of_the_receivers(flow):
+    theirs, ours = pyg.GATConv((1, 1), 2), fused.GATConv((1, 1), 2, flow=flow)
+    ours.load_state_dict(theirs.state_dict())
+    x, index = (torch.randn(2, 1), None), torch.tensor([[0, 1, 1], [2, 2, 0]])
+    got = ours(x, index if flow == "source_to_target" else index.flip(0), size=(2, 3))
+    assert_close(got, theirs(x, index, size=(2, 3)))

@@ -138,3 +138,10 @@ def test_capture_in_a_cuda_graph():
     graph.replay()
     assert pooled.tolist() == [[2], [5]]
     assert dense[..., 0].tolist() == [[2, -1], [1, 4]] and mask.tolist() == [[True, False], [True, True]]
+
+
+@pytest.mark.parametrize("batch", [[0, 1, 1], [1, 1, 0]], ids=["an edge between graphs", "unsorted"])
+def test_a_compiled_to_dense_adj_refuses_what_the_eager_one_does(batch):
+    compiled = torch.compile(nn.to_dense_adj, backend="aot_eager", fullgraph=True)
+    with pytest.raises(RuntimeError, match="must be sorted, and 'edge_index' must not join"):
+        compiled(torch.tensor([[0], [1]]), torch.tensor(batch), max_num_nodes=2, batch_size=2)

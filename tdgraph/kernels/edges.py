@@ -16,15 +16,17 @@ from typing import NamedTuple
 from torch import Tensor
 
 EDGE = 2
-OPEN, POSITIVE, EQUAL = range(3)
+OPEN, POSITIVE, EQUAL, RECTIFIED = range(4)
 
 
 class Gate(NamedTuple):
     """A factor for each edge and column, which has no gradient. `a` is taken at the end `end`, and `b` at the other.
 
-    OPEN      1
-    POSITIVE  1 where a + b + edge > 0, and else `slope`. `b` and `edge` may be absent
-    EQUAL     1 where a * edge equals b or is NaN, and else 0. Here `edge` is a weight, and may be absent
+    OPEN       1
+    POSITIVE   1 where a + b + edge > 0, and else `slope`. `b` and `edge` may be absent
+    EQUAL      1 where a * edge equals b or is NaN, and else 0. Here `edge` is a weight, and may be absent
+    RECTIFIED  no factor: the message becomes relu(x + edge), and `edge` gets a gradient. It is for a `scatter` without
+               weights. `a` holds the values of x, for the POSITIVE gate of the backward pass
     """
 
     a: Tensor | None = None

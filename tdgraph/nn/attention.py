@@ -9,11 +9,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch_geometric import nn as pyg
+from torch_geometric import utils
 
 from tdgraph.internals.pyg import set_attention_weights
 from tdgraph.kernels.edges import EDGE, POSITIVE, Gate
-from tdgraph.nn.fused import Fused, Route, is_dense, plus
+from tdgraph.nn.fused import Fused, Route, is_dense, plus, private_index
 from tdgraph.ops.aggregation import promoted
+from tdgraph.ops.checks import widened
 from tdgraph.ops.derived import derived_from
 from tdgraph.ops.edge_softmax import edge_softmax
 from tdgraph.ops.messages import dot, scatter
@@ -41,7 +43,8 @@ def _attention_route(layer: Any, x: Any, edge_index: Any, edge: Any) -> tuple[Ro
 def _looped(layer: Any, route: Route, pair: list[Tensor], edge: Tensor | None) -> tuple[Route, int, Tensor | None]:
     """The route with the layer's loops, the number of edges before those, and the edges' projected features.
 
-    PyG removes the existing loops, which gives a shape that depends on the data. Here they get no weight.
+    PyG removes the existing loops, which gives a shape that depends on the data. Here they get no weight,
+    and zeros for their features, since a NaN there would still reach the result and the gradients.
     """
     edge = edge[:, None] if edge is not None and edge.dim() == 1 else edge
     if not layer.add_self_loops:
@@ -53,11 +56,14 @@ def _looped(layer: Any, route: Route, pair: list[Tensor], edge: Tensor | None) -
 
     index = derived_from(route.index, ("with loops", count), (), extend)
     if edge is not None:
-        if isinstance(fill, str):
-            counted, size = (route.index[0] != route.index[1]).to(edge.dtype)[:, None], pair[1].shape[0]
-            loops = scatter(edge, counted, route.index, EDGE, 1, size)[:count]
+        stays = (route.index[0] != route.index[1])[:, None]
+        edge = torch.where(stays, edge, 0)
+        if isinstance(fill, str):  # PyG groups by the second row in both flows
+            given, size = private_index(route.index) if edge.requires_grad else route.index, pair[route.target].shape[0]
+            loops = scatter(widened(edge), None, given, EDGE, 1, size)[:count]
             if fill == "mean":
-                loops = loops / scatter(counted, None, route.index, EDGE, 1, size)[:count].clamp(min=1)
+                loops = loops / scatter(stays.to(loops.dtype), None, given, EDGE, 1, size)[:count].clamp(min=1)
+            loops = loops.to(edge.dtype)
         elif isinstance(fill, Tensor):
             loops = fill.to(edge).expand(count, edge.shape[1])
         else:
@@ -66,11 +72,28 @@ def _looped(layer: Any, route: Route, pair: list[Tensor], edge: Tensor | None) -
     return Route(index, route.source, route.size), route.index.shape[1], edge
 
 
-def _attend(layer: Any, weights: Tensor, values: Tensor, route: Route, x: Tensor) -> Tensor:
-    """From the edges' weights to the layer's result. `x` is the input that a residual takes."""
+def _for_plain_path(layer: Any, x: Any, edge_index: Any, edge: Any, size: Any = None) -> Any:
+    """`layer`, or a view of it whose `fill_value` holds the features of the loops.
+
+    PyG reduces those into a row for each loop, which fails if one side of a pair has more nodes than that.
+    """
+    if not (layer.add_self_loops and isinstance(layer.fill_value, str) and isinstance(x, (tuple, list))):
+        return layer
+    sizes = size or [rows.shape[0] for rows in x if rows is not None]
+    if edge is None or not isinstance(edge_index, Tensor) or edge_index.layout != torch.strided or len(set(sizes)) < 2:
+        return layer
+    edge_index, edge = utils.remove_self_loops(edge_index, edge)
+    loops = utils.scatter(edge, edge_index[1], 0, max(sizes), layer.fill_value)[: min(sizes)]
+    view = object.__new__(type(layer))
+    vars(view).update(vars(layer), fill_value=loops)
+    return view
+
+
+def _attend(layer: Any, weights: Tensor, values: Tensor, route: Route, residual: Tensor | None) -> Tensor:
+    """From the edges' weights to the layer's result."""
     out = _weighted_sum(values, F.dropout(weights, layer.dropout, layer.training), route, route.source)
     out = out if layer.concat else out.unflatten(1, (layer.heads, layer.out_channels)).mean(1)
-    out = out if layer.res is None else out + layer.res(x)
+    out = out if residual is None else out + residual
     return plus(out, layer.bias)
 
 
@@ -90,8 +113,10 @@ class GATConv(Fused, pyg.GATConv):
     ) -> Any:
         found = _attention_route(self, x, edge_index, edge_attr) if return_attention_weights is None else None
         if found is None or (size is not None and tuple(size) != tuple(each.shape[0] for each in found[1])):
-            return super().forward(x, edge_index, edge_attr, size, return_attention_weights)
+            layer = _for_plain_path(self, x, edge_index, edge_attr, size)
+            return super(GATConv, layer).forward(x, edge_index, edge_attr, size, return_attention_weights)
         route, pair = found
+        residual = None if self.res is None else self.res(pair[1])  # first, as lazy weights are drawn in PyG's order
         if self.lin is not None and pair[0] is pair[1]:
             hidden = [self.lin(pair[0])] * 2
             halves = _by_head(hidden[0], self.att_src, self.att_dst).chunk(2, 1)
@@ -104,7 +129,7 @@ class GATConv(Fused, pyg.GATConv):
         if edge is not None:
             terms[EDGE] = _by_head(edge, self.att_edge)
         weights = edge_softmax(terms, route.index, route.target, route.size, self.negative_slope, replaced)
-        return _attend(self, weights, hidden[0], route, pair[1])
+        return _attend(self, weights, hidden[0], route, residual)
 
 
 class GATv2Conv(Fused, pyg.GATv2Conv):
@@ -113,13 +138,16 @@ class GATv2Conv(Fused, pyg.GATv2Conv):
     def forward(self, x: Any, edge_index: Any, edge_attr: Any = None, return_attention_weights: Any = None) -> Any:
         found = _attention_route(self, x, edge_index, edge_attr) if return_attention_weights is None else None
         if found is None:
-            return super().forward(x, edge_index, edge_attr, return_attention_weights)
+            layer = _for_plain_path(self, x, edge_index, edge_attr)
+            return super(GATv2Conv, layer).forward(x, edge_index, edge_attr, return_attention_weights)
         route, pair = found
+        residual = None if self.res is None else self.res(pair[1])  # first, as lazy weights are drawn in PyG's order
         left = self.lin_l(pair[0])
         right = left if self.share_weights and pair[0] is pair[1] else self.lin_r(pair[1])
         route, replaced, edge = _looped(self, route, pair, edge_attr)
         ends = (right, left) if route.source else (left, right)
         att, *terms = promoted(self.att.view(1, -1), *ends, *([] if edge is None else [edge]))
+        dtype, att, terms = att.dtype, widened(att), [widened(term) for term in terms]
         # The leaky ReLU of a sum is each of its terms times one gate.
         gate = Gate(
             terms[0].detach(),
@@ -134,7 +162,7 @@ class GATv2Conv(Fused, pyg.GATv2Conv):
             dot(term, att, route.index, end, route.target, self.heads, gate) for end, term in enumerate(terms)
         )
         weights = edge_softmax({EDGE: sum(rest, first)}, route.index, route.target, route.size, 1.0, replaced)
-        return _attend(self, weights, left, route, pair[1])
+        return _attend(self, weights.to(dtype), left, route, residual)
 
 
 class TransformerConv(Fused, pyg.TransformerConv):
@@ -154,14 +182,15 @@ class TransformerConv(Fused, pyg.TransformerConv):
             return None
         if edge is not None and not is_dense(edge, key, route.index.shape[1], -1):
             return None
-        query, key, value, *edges = promoted(query, key, value, *([] if edge is None else [self.lin_edge(edge)]))
+        terms = promoted(query, key, value, *([] if edge is None else [self.lin_edge(edge)]))
+        dtype, (query, key, value, *edges) = terms[0].dtype, map(widened, terms)
         scores = dot(key, query, route.index, route.source, route.target, self.heads)
         for each in edges:
             scores = scores + dot(each, query, route.index, EDGE, route.target, self.heads)
         weights = edge_softmax({EDGE: scores / math.sqrt(width)}, route.index, route.target, route.size)
-        set_attention_weights(self, weights)
+        set_attention_weights(self, weights.to(dtype))
         weights = F.dropout(weights, self.dropout, self.training)
         out = _weighted_sum(value, weights, route, route.source)
         for each in edges:
             out = out + _weighted_sum(each, weights, route, EDGE)
-        return out.view(route.size, self.heads, width)
+        return out.to(dtype).view(route.size, self.heads, width)

@@ -9,11 +9,11 @@ from torch import Tensor
 from torch.nn import Parameter
 from torch_geometric import nn as pyg
 
-from tdgraph.internals.torch import is_transformed
+from tdgraph.internals.torch import is_plain_eager, is_transformed
 from tdgraph.kernels.edges import EDGE
 from tdgraph.kernels.statistics import accumulator
-from tdgraph.nn.fused import Fused, Route, is_dense, plus
-from tdgraph.ops.aggregation import REDUCTIONS, degrees, promoted, reduce_messages, sum_rectified
+from tdgraph.nn.fused import Fused, Route, is_dense, plus, private_index
+from tdgraph.ops.aggregation import REDUCTIONS, promoted, reduce_messages, reduce_rectified
 from tdgraph.ops.derived import derived_from
 from tdgraph.ops.messages import gather, scatter, scatter_with_loops
 
@@ -77,13 +77,13 @@ class GINEConv(Fused, pyg.GINEConv):
             return None
         if not is_dense(edge, x, route.index.shape[1], x.shape[1] if self.lin is None else -1):
             return None
-        edge = edge if self.lin is None else self.lin(edge)
+        if self.lin is not None:
+            edge = self.lin(edge)
+        elif torch.is_grad_enabled() and (x.requires_grad or edge.requires_grad):
+            edge = edge.clone()  # the backward pass needs it, and PyG lets the caller write to it
         if not is_dense(edge, x, -1, x.shape[1]):
             return None
-        out = sum_rectified(x, edge, route.index, route.source, route.size)
-        if self._reduction() == "sum":
-            return out
-        return (out / degrees(route.index, route.target, route.size, out.dtype)).to(out.dtype)
+        return reduce_rectified(x, edge, route.index, route.source, route.size, self._reduction())
 
 
 class GCNConv(Fused, pyg.GCNConv):
@@ -96,6 +96,8 @@ class GCNConv(Fused, pyg.GCNConv):
         route = self._route(edge_index, x) if normalizes and isinstance(x, Tensor) and x.dim() == 2 else None
         if route is None or not (edge_weight is None or is_dense(edge_weight, x, route.index.shape[1])):
             return super().forward(x, edge_index, edge_weight)
+        if self.add_self_loops:
+            route = route._replace(index=private_index(route.index))
 
         def compute() -> Tensor:
             return self._norm(route, edge_weight, x.dtype)
@@ -115,7 +117,8 @@ class GCNConv(Fused, pyg.GCNConv):
         """[E, 1], followed by a row for each node's loop if there are loops.
 
         As in PyG, an existing loop keeps its weight, and `improved` needs given weights. PyG removes the existing
-        loops, which gives a shape that depends on the data. Here they get no weight.
+        loops, which gives a shape that depends on the data. Here all loops of a node share the weight of the new one,
+        since a weight of 0 would turn an infinite feature into NaN.
         """
         dtype, index, count = dtype if given is None else given.dtype, route.index, route.index.shape[1]
         weight = index.new_ones(count, dtype=accumulator(dtype)) if given is None else given.to(accumulator(dtype))
@@ -131,4 +134,10 @@ class GCNConv(Fused, pyg.GCNConv):
         scale = (scatter(weight[:, None], None, index, EDGE, route.target, route.size) + loops).rsqrt()
         scale = scale.masked_fill(scale == torch.inf, 0)
         norm = gather(scale, index, 0) * weight[:, None] * gather(scale, index, 1)
-        return (torch.cat([norm, scale * loops * scale]) if self.add_self_loops else norm).to(dtype)
+        if not self.add_self_loops:
+            return norm.to(dtype)
+        loops = scale * loops * scale
+        if not (index.is_cpu and is_plain_eager(index)) or is_old.any():
+            loops = loops / (scatter(is_old[:, None].to(norm.dtype), None, index, EDGE, 0, route.size) + 1)
+            norm = torch.where(is_old[:, None], gather(loops, index, 0), norm)
+        return torch.cat([norm, loops]).to(dtype)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from tdgraph.internals.torch import is_plain_eager
+from tdgraph.internals.torch import assert_on_device, is_plain_eager, needs_plain_ops
 from tdgraph.kernels.memory import zeros
 from tdgraph.nn.masks import known_offsets
 from tdgraph.ops.messages import checked_index, naming_the_edge
@@ -39,6 +39,9 @@ def to_dense_adj(
         raise ValueError(f"edge_attr has the shape {list(values.shape)}, but there are {index.shape[1]} edges")
     is_on_host = index.is_cpu and is_plain_eager(index)
     graph = (_checked_graphs(index, batch) if is_on_host else batch.index_select(0, index[0])).long()
+    if not (is_on_host or needs_plain_ops()):
+        is_valid = (graph == batch.index_select(0, index[1])).all() & (batch[1:] >= batch[:-1]).all()
+        assert_on_device(is_valid, "'batch' must be sorted, and 'edge_index' must not join two graphs")
     lengths = index.new_zeros(batch_size).index_add(0, batch, index.new_ones(batch.shape[0]))
     side = greatest(lengths) if max_num_nodes is None else max_num_nodes
     rows, columns = index - (lengths.cumsum(0) - lengths).index_select(0, graph)

@@ -13,6 +13,7 @@ from tdgraph.internals.torch import is_plain_eager
 from tdgraph.nn.pool import Pool
 from tdgraph.ops.aggregation import REDUCTIONS
 from tdgraph.ops.checks import FLOATS
+from tdgraph.ops.derived import derived_from
 from tdgraph.ops.messages import checked_index
 
 _REDUCTIONS = {
@@ -48,6 +49,11 @@ def is_dense(values: Any, like: Tensor, *shape: int) -> bool:
 def plus(out: Tensor, bias: Tensor | None) -> Tensor:
     """In place where the type allows it, so `out` must be the caller's own."""
     return out if bias is None else out.add_(bias) if bias.dtype is out.dtype and is_plain_eager(out) else out + bias
+
+
+def private_index(index: Tensor) -> Tensor:
+    """A copy for the backward pass. A layer of PyG that adds loops has one too, so its caller may write to `index`."""
+    return derived_from(index, "copy", (), index.clone) if torch.is_grad_enabled() else index
 
 
 def _is_bound(method: Any) -> bool:
@@ -121,6 +127,10 @@ class Fused:
         return self._plainly(MessagePassing.propagate, edge_index, size, kwargs) if out is None else out
 
     def edge_updater(self: Any, edge_index: Any, size: Any = None, **kwargs: Any) -> Any:
+        alpha = kwargs.get("alpha")
+        if size and size[1] is not None and isinstance(alpha, (tuple, list)) and alpha[1] is None:
+            # That method ignores `size`, unlike the one that PyG generates, so zeros tell it the receivers' number.
+            kwargs["alpha"] = alpha[0], alpha[0].new_zeros(size[1], *alpha[0].shape[1:])
         return self._plainly(MessagePassing.edge_updater, edge_index, size, kwargs)
 
     def _propagate(self, edge_index: Any, size: Any, **kwargs: Any) -> Tensor | None:

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from tdgraph.internals.torch import is_transformed
-from tdgraph.kernels.edges import EDGE, EQUAL, POSITIVE, Gate
+from tdgraph.kernels.edges import EDGE, EQUAL, RECTIFIED, Gate
 from tdgraph.kernels.statistics import accumulator
-from tdgraph.ops.checks import FLOATS, needs_grad
+from tdgraph.ops.checks import FLOATS, is_half, needs_grad
 from tdgraph.ops.derived import derived_from
 from tdgraph.ops.messages import checked_index, extreme, scatter
 from tdgraph.ops.tracing import fx_leaf
@@ -31,6 +31,10 @@ def aggregate(
         reduce: "sum", "mean", "max" or "min". A node without edges gets 0, and tied extremes share the gradient.
         weight: [E], a factor for each message.
         size: the number of targets, N by default.
+
+    Returns:
+        [size, ...]. Integers give an int64 sum, a mean of the default floating dtype, and extremes of their own dtype,
+        or int64 with weights.
 
     >>> import torch
     >>> from tdgraph.ops import aggregate
@@ -73,9 +77,16 @@ def reduce_messages(x: Tensor, weight: Tensor | None, index: Tensor, source: int
     """`aggregate` of x [N, F], whose rows are at the end `source` of `index`."""
     if weight is not None:
         x, weight = promoted(x, weight.reshape(-1, 1))
+        x = x.clone() if needs_grad(weight) else x  # the backward pass needs it, and the caller may write to it
+    if not (x.is_floating_point() or x.is_complex()):
+        if reduce == "mean":
+            wide = x.to(torch.float32 if x.is_mps else torch.float64)
+            return reduce_messages(wide, weight, index, source, size, reduce).to(torch.get_default_dtype())
+        if reduce == "sum" or weight is not None:
+            x, weight = x.long(), None if weight is None else weight.long()
     if reduce == "sum":
         return scatter(x, weight, index, source, 1 - source, size)
-    if x.dtype in (torch.float16, torch.bfloat16):
+    if is_half(x):
         return reduce_messages(x.float(), weight, index, source, size, reduce).to(x.dtype)
     if reduce == "mean":
         return scatter(x, weight, index, source, 1 - source, size) / degrees(index, 1 - source, size, x.dtype)
@@ -90,12 +101,14 @@ def reduce_messages(x: Tensor, weight: Tensor | None, index: Tensor, source: int
     return top + (carrier - carrier.detach()) / ties
 
 
-def sum_rectified(x: Tensor, edge: Tensor, index: Tensor, source: int, size: int) -> Tensor:
-    """The sum of `relu(x[source] + edge)` over each node's edges, as in GINE."""
+def reduce_rectified(x: Tensor, edge: Tensor, index: Tensor, source: int, size: int, reduce: str) -> Tensor:
+    """[size, F]: the "sum" or "mean" of `relu(x[source] + edge)` over each node's edges, as in GINE.
+
+    The backward pass reads `edge` [E, F], so nobody may write to it.
+    """
     x, edge = promoted(x, edge)
-    if x.dtype in (torch.float16, torch.bfloat16):  # the two sums may cancel
-        return sum_rectified(x.float(), edge.float(), index, source, size).to(x.dtype)
-    gate = Gate(x.detach().clone(), None, edge.detach(), POSITIVE, source)  # a residual may add to `x` in place
-    return scatter(x, None, index, source, 1 - source, size, gate) + scatter(
-        edge, None, index, EDGE, 1 - source, size, gate
-    )
+    if reduce == "mean" and is_half(x):
+        return reduce_rectified(x.float(), edge.float(), index, source, size, reduce).to(x.dtype)
+    gate = Gate(x.detach().clone(), None, edge, RECTIFIED, source)  # a residual may add to `x` in place
+    out = scatter(x, None, index, source, 1 - source, size, gate)
+    return out if reduce == "sum" else out / degrees(index, 1 - source, size, x.dtype)

@@ -19,7 +19,7 @@ from tdgraph.kernels.statistics import accumulator, check_offsets
 from tdgraph.ops.aggregation import promoted
 from tdgraph.ops.checks import FLOATS, as_segments, formula_gradients
 from tdgraph.ops.edge_softmax import edge_softmax
-from tdgraph.ops.messages import dot, scatter
+from tdgraph.ops.messages import dot, gather, scatter
 from tdgraph.ops.tracing import fx_leaf, owners
 
 
@@ -60,22 +60,46 @@ def segment_attention(
     return _formula(*call) if needs_plain_ops() or is_transformed() else attention_op(*call)
 
 
-def _formula(q: Tensor, k: Tensor, v: Tensor, ptr: Tensor, seed: Tensor, dropout: float, scale: float) -> Tensor:
-    """Message passing along an edge for each pair of rows. Their number is read on the host."""
-    count, heads, dtype = q.shape[0], q.shape[1], v.dtype
+def _pairs(ptr: Tensor, count: int) -> Tensor:
+    """[2, E]: a key and a query for each pair of rows within a segment. Their number is read on the host."""
     bounds = ptr.long() if ptr.is_cpu else ptr.long().clamp(0, count).cummax(0)[0]  # `owners` refuses bad ones there
     segment = owners(bounds, count)
     lengths = torch.cat([bounds.diff(), bounds.new_zeros(1)])[segment]
     query = torch.repeat_interleave(lengths)
-    key = torch.arange(query.shape[0], device=q.device) + (bounds[segment] - lengths.cumsum(0) + lengths)[query]
+    key = torch.arange(query.shape[0], device=ptr.device) + (bounds[segment] - lengths.cumsum(0) + lengths)[query]
     assume(query.shape[0] >= 0)
-    index, shape = torch.stack([key, query]), v.shape
-    q, k, v = (each.flatten(1).to(accumulator(dtype)) for each in (q, k, v))
+    return torch.stack([key, query])
+
+
+def _dropped(values: Tensor, index: Tensor, seed: Tensor, dropout: float) -> Tensor:
+    """values: [E, heads], after the dropout that `seed` stands for."""
+    if not dropout:
+        return values
+    state = draws.mixed(draws.mixed(seed, torch.arange(values.shape[1], device=values.device)), index[1, :, None])
+    return values * (draws.mixed(state, index[0, :, None]) >= draws.threshold(dropout)) * draws.gain(dropout)
+
+
+def _formula(q: Tensor, k: Tensor, v: Tensor, ptr: Tensor, seed: Tensor, dropout: float, scale: float) -> Tensor:
+    """Message passing along an edge for each pair of rows."""
+    count, heads, dtype, shape, index = q.shape[0], q.shape[1], v.dtype, v.shape, _pairs(ptr, q.shape[0])
+    q, k, v = (rows.flatten(1).to(accumulator(dtype)) for rows in (q, k, v))
     weights = edge_softmax({EDGE: dot(k, q, index, 0, 1, heads) * scale}, index, 1, count)
-    if dropout:
-        state = draws.mixed(draws.mixed(seed, torch.arange(heads, device=q.device)), query[:, None])
-        weights = weights * (draws.mixed(state, key[:, None]) >= draws.threshold(dropout)) * draws.gain(dropout)
-    return scatter(v, weights, index, 0, 1, count).view(shape).to(dtype)
+    return scatter(v, _dropped(weights, index, seed, dropout), index, 0, 1, count).view(shape).to(dtype)
+
+
+def _formula_backward(
+    grad: Tensor, q: Tensor, k: Tensor, v: Tensor, ptr: Tensor, seed: Tensor, dropout: float, scale: float
+) -> list[Tensor]:
+    """Written out, since autograd is off within an operator, and `torch.func` fails there under a dispatch mode."""
+    count, heads, inputs, index = q.shape[0], q.shape[1], (q, k, v), _pairs(ptr, q.shape[0])
+    grad, q, k, v = (rows.flatten(1).to(accumulator(rows.dtype)) for rows in (grad, q, k, v))
+    weights = edge_softmax({EDGE: dot(k, q, index, 0, 1, heads) * scale}, index, 1, count)
+    kept = _dropped(weights, index, seed, dropout)
+    shares = kept * dot(v, grad, index, 0, 1, heads)
+    to_scores = (shares - weights * gather(scatter(shares, None, index, EDGE, 1, count), index, 1)) * scale
+    to_q, to_k = scatter(k, to_scores, index, 0, 1, count), scatter(q, to_scores, index, 1, 0, count)
+    to_v = scatter(grad, kept, index, 1, 0, count)
+    return [found.view(like.shape).to(like.dtype) for found, like in zip((to_q, to_k, to_v), inputs)]
 
 
 def _kernel(q: Tensor, v: Tensor, ptr: Tensor) -> Any:
@@ -96,11 +120,8 @@ def attention_op(q: Tensor, k: Tensor, v: Tensor, ptr: Tensor, seed: Tensor, dro
 def attention_backward_op(
     grad: Tensor, q: Tensor, k: Tensor, v: Tensor, ptr: Tensor, seed: Tensor, dropout_p: float, scale: float
 ) -> list[Tensor]:
-    if kernel := _kernel(q, v, ptr):
-        return kernel.backward(grad, q, k, v, ptr, seed, dropout_p, scale)
-    # Autograd is switched off within an operator, and `torch.func` is not.
-    pull = torch.func.vjp(lambda q, k, v: _formula(q, k, v, ptr, seed, dropout_p, scale), q, k, v)[1]
-    return [each.contiguous() for each in pull(grad)]
+    kernel = _kernel(q, v, ptr)
+    return (kernel.backward if kernel else _formula_backward)(grad, q, k, v, ptr, seed, dropout_p, scale)
 
 
 def _save(ctx: Any, inputs: Any, output: Tensor) -> None:

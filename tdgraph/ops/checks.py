@@ -51,6 +51,15 @@ def needs_grad(x: Tensor) -> bool:
     return x.requires_grad and torch.is_grad_enabled()
 
 
+def is_half(x: Tensor) -> bool:
+    return x.dtype is torch.float16 or x.dtype is torch.bfloat16
+
+
+def widened(x: Tensor) -> Tensor:
+    """float16 and bfloat16 as float32, in which a sum neither overflows nor stalls on the way to its result."""
+    return x.float() if is_half(x) else x
+
+
 def as_matrix(values: Tensor) -> Tensor:
     """Check `values`, and return them as [N, F]."""
     if values.layout != torch.strided or values.is_nested:

@@ -18,7 +18,7 @@ from torch import Tensor
 
 from tdgraph import kernels
 from tdgraph.internals.torch import bare_apply, is_batched, is_traced, needs_plain_ops
-from tdgraph.kernels.edges import EDGE, EQUAL, Gate
+from tdgraph.kernels.edges import EDGE, EQUAL, POSITIVE, RECTIFIED, Gate
 from tdgraph.kernels.statistics import accumulator
 from tdgraph.ops.checks import FLOATS
 from tdgraph.ops.derived import derived_from
@@ -49,7 +49,8 @@ def scatter(
         return values.new_zeros((size, x.shape[1])).index_add(0, index[target], values).to(x.dtype)
     if is_traced(x):
         return scatter_op(x, weight, index, source, target, size, "sum", *gate)
-    if torch.is_grad_enabled() and (x.requires_grad or (weight is not None and weight.requires_grad)):
+    other = gate.edge if gate.mode == RECTIFIED else weight
+    if torch.is_grad_enabled() and (x.requires_grad or (other is not None and other.requires_grad)):
         return _scatter_eagerly(x, weight, index, source, target, size, "sum", *gate)
     return _scatter(x, weight, index, source, target, size, "sum", *gate)
 
@@ -116,6 +117,8 @@ def _messages(x: Tensor, weight: Tensor | None, index: Tensor, source: int, gate
         values = (by_head * weight.unsqueeze(2)).reshape(values.shape)
     if gate.a is None:
         return values
+    if gate.mode == RECTIFIED and gate.edge is not None:
+        return (values + gate.edge).relu()
     a, b = _take(gate.a, index, gate.end), 0 if gate.b is None else _take(gate.b, index, 1 - gate.end)
     if gate.mode == EQUAL:
         a = a if gate.edge is None else a * gate.edge
@@ -197,10 +200,14 @@ def _save(ctx: Any, inputs: Any, output: Any = None) -> None:
 
 def _scatter_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     (x, weight, index, *tensors), (source, target, rows, shape, numbers, count) = ctx.saved_tensors, ctx.call
-    gate = Gate(*tensors, *numbers)
+    gate, to_edge = Gate(*tensors, *numbers), None
+    if gate.mode == RECTIFIED:
+        gate = gate._replace(edge=tensors[2].detach(), mode=POSITIVE)
+        if ctx.needs_input_grad[-4]:
+            to_edge = scatter(grad, None, index, target, EDGE, index.shape[1], gate)
     to_x = scatter(grad, weight, index, target, source, rows, gate) if ctx.needs_input_grad[0] else None
     to_weight = dot(x, grad, index, source, target, shape[1], gate) if ctx.needs_input_grad[1] else None
-    return to_x, to_weight, *[None] * (count - 2)
+    return to_x, to_weight, *[None] * (count - 6), to_edge, None, None, None
 
 
 def _dot_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:

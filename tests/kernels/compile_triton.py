@@ -77,6 +77,7 @@ def compile_messages():
     for values, weight, target, reduce, gate in [
         (x.bfloat16(), None, 1, "sum", edges.Gate()),
         (x, x[:, :4], 1, "sum", positive),
+        (x, None, 1, "sum", edges.Gate(x, None, x, edges.RECTIFIED)),
         (x[:, :1], None, 0, "min", edges.Gate()),
         (x, x[:, :1], edges.EDGE, "sum", equal),
     ]:

@@ -108,3 +108,17 @@ def test_as_operators():
     want = torch.autograd.functional.jacobian(lambda x: loop(x, index, "max", None, 5), x)
     assert_close(torch.func.jacrev(aggregate)(x, index, "max"), want)
     assert_close(torch.autograd.functional.jacobian(lambda x: aggregate(x, index, "max"), x, vectorize=True), want)
+
+
+@pytest.mark.parametrize(("dtype", "value"), [(torch.uint8, 200), (torch.int8, -100), (torch.int32, 2**30)])
+def test_integers_do_not_wrap_around(dtype, value):
+    x, index = torch.full((2,), value, dtype=dtype), torch.tensor([[0, 1], [0, 0]])
+    assert aggregate(x, index, "mean").tolist() == [value, 0]
+    assert aggregate(x, index).tolist() == [2 * value, 0]
+    assert aggregate(x, index, "max", torch.full((2,), 2, dtype=dtype)).tolist() == [2 * value, 0]
+    assert aggregate(x, index, "min").dtype is dtype
+
+
+def test_booleans_are_counted():
+    x, index = torch.tensor([True, True, False, False]), torch.tensor([[0, 1, 2, 3], [0, 0, 0, 0]])
+    assert [aggregate(x, index, reduce, size=1).item() for reduce in ("sum", "mean", "max")] == [2, 0.5, True]

@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
+from torch.utils.flop_counter import FlopCounterMode
 
 from tdgraph.ops import attention, segment_attention
 from tests.ops.test_aggregate import derivatives
@@ -99,3 +100,12 @@ def test_bad_offsets_and_scores_of_minus_infinity(device):
             segment_attention(q, k, v, ptr + 2)
         with pytest.raises(RuntimeError, match="out of bounds"):
             torch.func.grad(lambda q: segment_attention(q, k, v, ptr + 2).sum())(q)
+
+
+@pytest.mark.parametrize("dropout", [0.0, 0.3])
+def test_the_backward_pass_under_a_dispatch_mode(device, dropout):
+    inputs = [torch.randn(7, 2, width, device=device, requires_grad=True) for width in (4, 4, 3)]
+    out = segment_attention(*inputs, torch.tensor([1, 4, 4, 6], device=device), dropout).square().sum()
+    expected = torch.autograd.grad(out, inputs, create_graph=True)  # by autograd, through the formula
+    with FlopCounterMode(display=False):
+        torch.testing.assert_close(torch.autograd.grad(out, inputs), expected)

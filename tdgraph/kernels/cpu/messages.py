@@ -16,7 +16,7 @@ from tdgraph.kernels.cpu.segment_loops import ZERO
 from tdgraph.kernels.cpu.simd import LINE, add_line, dot_line, scale_line
 from tdgraph.kernels.cpu.threads import run_threaded
 from tdgraph.kernels.cpu.tools import add_freely, cast, inline, kernel, pointer, size_of
-from tdgraph.kernels.edges import EDGE, EQUAL, OPEN, POSITIVE, Gate
+from tdgraph.kernels.edges import EDGE, EQUAL, OPEN, POSITIVE, RECTIFIED, Gate
 from tdgraph.kernels.memory import dense, empty
 from tdgraph.kernels.statistics import accumulator
 
@@ -41,7 +41,7 @@ def _gate_rows(mode: int, gate: Any, index: Any, count: int, edge: int, pitch: i
     if mode != OPEN:
         first = edge_row(a, end, index, count, edge, pitch)
         second = edge_row(b, 1 - end, index, count, edge, pitch) if b[0] else blank
-    if mode == POSITIVE and own[0]:
+    if (mode == POSITIVE) | (mode == RECTIFIED) and own[0]:
         third = own[0] + edge * pitch
     if mode == EQUAL and own[0]:
         weight = pointer(own[0], zero)[edge]
@@ -54,6 +54,9 @@ def _gated(mode: int, rows: Any, column: int, value: Any) -> Any:
     if mode == POSITIVE:
         leak = value * slope if slope != 0 else slope  # 0 even for an infinite value
         return leak if a[column] + b[column] + own[column] <= 0 else value
+    if mode == RECTIFIED:
+        total = value + own[column]
+        return cast(0, value) if total <= 0 else total
     if mode == EQUAL:
         product = a[column] * weight
         return value if (product == b[column]) | (product != product) else cast(0, value)

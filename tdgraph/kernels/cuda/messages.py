@@ -22,7 +22,7 @@ from tdgraph.kernels.edges import Gate
 from tdgraph.kernels.memory import dense
 
 NEEDS_ADJACENCY = True
-EDGE, POSITIVE, EQUAL = map(tl.constexpr, (edges.EDGE, edges.POSITIVE, edges.EQUAL))
+EDGE, POSITIVE, EQUAL, RECTIFIED = map(tl.constexpr, (edges.EDGE, edges.POSITIVE, edges.EQUAL, edges.RECTIFIED))
 SUM, MIN = tl.constexpr(statistics.SUM), tl.constexpr(statistics.MIN)
 _STATISTICS = {"sum": statistics.SUM, "max": statistics.MAX, "min": statistics.MIN}
 _SIZES = ["x_rows", "y_rows", "a_rows", "b_rows", "E", "B", "tiles"]
@@ -51,6 +51,9 @@ def _gated(value: tl.tensor, gate: tl.tuple, at: tl.tuple, GATE: tl.constexpr, w
             total += _read(own, at[1], EDGE, at, wide)
         leak = tl.where(slope == 0, 0, value * slope.to(tl.int64).to(tl.float64, bitcast=True).to(wide))
         value = tl.where(total <= 0, leak, value)
+    if GATE[0] == RECTIFIED:
+        value += _read(own, at[1], EDGE, at, wide)
+        value = tl.where(value <= 0, 0, value)
     if GATE[0] == EQUAL:
         product = _read(a, a_rows, GATE[1], at, wide)
         if GATE[3]:
