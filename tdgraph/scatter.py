@@ -4,7 +4,7 @@
 
 Its conventions hold here, not those of `tdgraph.ops`: the first extreme of a group gets all the gradient, NaN
 is no extreme, and an empty group gives 0 with the place `src.size(dim)`. `scatter_*` and `*_coo` take `out`
-into account, and `*_csr` overwrite it.
+into account, and `*_csr` overwrite it. Unlike torch-scatter, they add up in float32 or int64 at the least.
 """
 
 from __future__ import annotations
@@ -20,6 +20,7 @@ from torch.autograd.forward_ad import unpack_dual
 from tdgraph.internals.torch import is_traced, is_transformed, needs_plain_ops
 from tdgraph.kernels.statistics import check_offsets
 from tdgraph.ops import indexed, segment_broadcast, segment_softmax, tracing
+from tdgraph.ops.checks import widened
 from tdgraph.ops.indexed import aligned, aligned_index
 from tdgraph.ops.tracing import fx_leaf
 
@@ -68,9 +69,16 @@ def scatter_mul(
 ) -> Tensor:
     if is_transformed() and any(unpack_dual(each).tangent is not None for each in (src, out) if each is not None):
         raise NotImplementedError("scatter_mul has no forward-mode derivative")  # torch would give 0
-    start = src.new_ones(indexed.result_shape(src, index, dim, None, dim_size)) if out is None else out.clone()
-    result = start.scatter_reduce(dim, aligned_index(index, src, dim).expand_as(src), src, "prod")
-    return result if out is None else out.copy_(result)
+    indexed.check_out(src, out)
+    wide = widened(src)
+    if src.dtype in indexed.SMALL_INTEGERS:  # a product may wrap around in int64 too, and then seem to fit
+        wide = src.long() if src.is_mps else src.double()
+    shape = indexed.result_shape(src, index, dim, out, dim_size)
+    start = wide.new_ones(shape) if out is None else out.to(wide.dtype, copy=True)
+    result = start.scatter_reduce(dim, aligned_index(index, src, dim).expand_as(src), wide, "prod")
+    if src.dtype in indexed.SMALL_INTEGERS:
+        result = result.nan_to_num(0)  # a factor of 0 after an overflow
+    return indexed.narrowed(result, src, out)
 
 
 @fx_leaf
@@ -165,6 +173,8 @@ def segment_coo(
 def _into(out: Tensor | None, result: Tensor) -> Tensor:
     if out is not None and not torch.jit.is_tracing() and out.shape != result.shape:
         raise ValueError(f"out has the shape {list(out.shape)}, but the result has {list(result.shape)}")
+    if out is not None and result.is_floating_point() and not out.is_floating_point():
+        raise TypeError(f"out is {out.dtype}, but the result is {result.dtype}")
     return result if out is None else out.copy_(result)
 
 
@@ -197,9 +207,9 @@ def _average_csr(src: Tensor, indptr: Tensor, out: Tensor | None, name: str) -> 
     if not needs_plain_ops() and indptr.numel() == indptr.shape[-1] > 0 and src.is_floating_point():
         return _into(out, indexed.by_segments(src, indptr.reshape(-1), _leading(indptr, src)[1], name))
     index, dim, count = _owners(indptr, src, src.shape[_leading(indptr, src)[1]])
-    args = src, index, dim, None, count + 1
+    args = src.to(indexed.wide_type(src)), index, dim, None, count + 1  # the spare group need not fit
     result = indexed.total(*args) if name == "sum" else indexed.mean(*args, "trunc")
-    return _into(out, result.narrow(dim, 0, count).contiguous())
+    return _into(out, indexed.narrowed(result.narrow(dim, 0, count).contiguous(), src, None))
 
 
 def _extreme_csr(src: Tensor, indptr: Tensor, out: Tensor | None, greatest: bool) -> Pair:
@@ -262,12 +272,22 @@ def scatter_std(
     dim_size: int | None = None,
     unbiased: bool = True,
 ) -> Tensor:
-    """The standard deviation of each group. As in torch-scatter, 1e-6 is added to the divisor."""
+    """The standard deviation of each group.
+
+    As in torch-scatter, 1e-6 is added to the divisor, and a group's entry of `out` to its sum of squares.
+    """
     index, size = aligned_index(index, src, dim), indexed.result_shape(src, index, dim, out, dim_size)[dim]
-    count = indexed.counts(index, src, dim, size).clamp(min=1).to(src.dtype)
+    dtype = src.dtype if src.is_floating_point() else torch.get_default_dtype()
+    src, entries = widened(src.to(dtype)), indexed.counts(index, src, dim, size)
+    count = entries.clamp(min=1).to(src.dtype)
     centred = src - _per_entry(indexed.total(src, index, dim, None, size) / count, src, index, dim)
-    squares = indexed.total(centred.square(), index, dim, out, size)
-    return (squares / (((count - 1).clamp(min=1) if unbiased else count) + 1e-6)).sqrt()
+    squares = indexed.total(centred.square(), index, dim, None, size)
+    if out is not None:
+        squares = squares + out.masked_fill(entries == 0, 0)
+    variance = squares / (((count - 1).clamp(min=1) if unbiased else count) + 1e-6)
+    is_flat = variance == 0  # the root has no slope there; like torch.std, take 0
+    result = variance.masked_fill(is_flat, 1).sqrt().masked_fill(is_flat, 0).to(dtype)
+    return result if out is None else _into(out, torch.where(entries == 0, out, result))
 
 
 def _maxima(src: Tensor, index: Tensor, dim: int, size: int, otherwise: float, eps: float = 0) -> Tensor:
@@ -295,18 +315,22 @@ def scatter_logsumexp(
     dim_size: int | None = None,
     eps: float = 1e-12,
 ) -> Tensor:
-    """The logsumexp of each group and its entry of `out`; 0 for an empty group."""
+    """The logsumexp of each group and its entry of `out`. Without `out`, an empty group gives 0."""
     index, size = aligned_index(index, src, dim), indexed.result_shape(src, index, dim, out, dim_size)[dim]
+    dtype, src = src.dtype, widened(src)
     top = _maxima(src, index, dim, size, -math.inf, eps)
     floor: Tensor | float = eps
-    if out is not None:  # a large entry of it must not overflow
-        rise = (out - top).detach().clamp(min=0).nan_to_num(0, 0)
+    if out is not None:
+        stays = (top == -math.inf) | out.isnan() | (out == math.inf)
+        start, top = widened(out).masked_fill(stays, 0), top.masked_fill(top == -math.inf, 0)
+        rise = (start - top).detach().clamp(min=0).nan_to_num(0, 0)  # a large entry of `out` must not overflow
         top, floor = top + rise, eps * (-rise).exp()
     centred = src - _per_entry(top, src, index, dim)
     sums = indexed.total(centred.masked_fill(centred.isnan(), -math.inf).exp(), index, dim, None, size)
     if out is not None:
-        sums = sums + (out - top).exp()
-    return _into(out, ((sums + floor).log() + top).nan_to_num(neginf=0.0))
+        sums = sums + (start - top).exp()
+    result = ((sums + floor).log() + top).to(dtype).nan_to_num(neginf=0.0)
+    return result if out is None else _into(out, torch.where(stays, out, result))
 
 
 @fx_leaf
@@ -316,9 +340,9 @@ def scatter_softmax(src: Tensor, index: Tensor, dim: int = -1, dim_size: int | N
         result = segment_softmax(src, ptr)
         if not math.isnan(result.detach().sum()):  # +inf must make its whole group NaN, and there it does not
             return result
-    size = indexed.result_shape(src, index, dim, None, dim_size)[dim]
+    size, dtype, src = indexed.result_shape(src, index, dim, None, dim_size)[dim], src.dtype, widened(src)
     weights = (src - _per_entry(_maxima(src, index, dim, size, 0), src, index, dim)).exp()
-    return weights / _per_entry(indexed.total(weights, index, dim, None, size), src, index, dim)
+    return (weights / _per_entry(indexed.total(weights, index, dim, None, size), src, index, dim)).to(dtype)
 
 
 @fx_leaf
@@ -326,8 +350,10 @@ def scatter_log_softmax(
     src: Tensor, index: Tensor, dim: int = -1, eps: float = 1e-12, dim_size: int | None = None
 ) -> Tensor:
     index, size = aligned_index(index, src, dim), indexed.result_shape(src, index, dim, None, dim_size)[dim]
+    dtype, src = src.dtype, widened(src)
     centred = src - _per_entry(_maxima(src, index, dim, size, 0, eps), src, index, dim)
-    return centred - _per_entry((indexed.total(centred.exp(), index, dim, None, size) + eps).log(), src, index, dim)
+    logs = (indexed.total(centred.exp(), index, dim, None, size) + eps).log()
+    return (centred - _per_entry(logs, src, index, dim)).to(dtype)
 
 
 scatter_add, segment_add_coo, segment_add_csr = scatter_sum, segment_sum_coo, segment_sum_csr

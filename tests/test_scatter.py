@@ -85,6 +85,8 @@ def random_call(name):
     parameters = inspect.signature(getattr(ours, name)).parameters
     if "out" in parameters and random.random() < 0.3:
         options["out"] = torch.randint(3, result).to(dtype)
+        if name.endswith(("std", "exp")):  # torch-scatter loses any other entry of an empty group
+            options["out"] = options["out"] * 0
         if name.endswith("coo"):  # torch-scatter starts the first group from the first row of `out`, whichever it is
             options["out"] = options["out"].narrow(dim, 0, 1).expand(result).contiguous()
     elif "dim_size" in parameters and random.random() < 0.5:
@@ -216,3 +218,58 @@ def test_src_may_be_written_before_the_backward_pass(module, name, by, expected,
     hidden.zero_()
     (result[0] if isinstance(result, tuple) else result).sum().backward()
     assert src.grad.view(-1, 5).tolist() == [expected] * math.prod(rows)
+
+
+@pytest.mark.parametrize("value", [-3.0, INF, -INF, NAN])
+@pytest.mark.parametrize("name", [name for name in ours.__all__ if name[:3] == "sca" and "softmax" not in name])
+def test_an_empty_group_keeps_its_entry_of_out(name, value):
+    out = torch.tensor([value, 0.0])
+    result = getattr(ours, name)(torch.tensor([1.0]), torch.tensor([1]), out=out)
+    assert (result[0] if isinstance(result, tuple) else result) is out
+    torch.testing.assert_close(out[0], torch.tensor(value), equal_nan=True)
+
+
+def test_logsumexp_and_std_into_out():
+    src, start = torch.tensor([1.0], requires_grad=True), torch.tensor([-3.0, 0], requires_grad=True)
+    results = ours.scatter_logsumexp(src, torch.tensor([1]), out=start * 1)
+    expected = torch.stack([start[0], start[1].logaddexp(src[0])])
+    torch.testing.assert_close(*((got, torch.autograd.grad(got.sum(), [src, start])) for got in (results, expected)))
+    out = torch.zeros(3)
+    ours.scatter_std(SRC, INDEX, out=out)
+    torch.testing.assert_close(out, torch.tensor([SRC[:3].std(), 0, SRC[3:].std()]))
+    assert torch.autograd.grad(ours.scatter_std(src, torch.tensor([0])), src)[0] == 0
+    with pytest.raises(TypeError, match="out is torch.int64"):
+        ours.segment_mean_csr(SRC, PTR, out.long())
+
+
+def test_small_integers_do_not_wrap_around():
+    src, index, ptr = torch.tensor([200, 200], dtype=torch.uint8), torch.tensor([0, 0]), torch.tensor([0, 2])
+    for function, by in ((ours.scatter, index), (ours.segment_coo, index), (ours.segment_csr, ptr)):
+        for out in (None, src.new_zeros(1)):
+            torch.testing.assert_close(function(src, by, out=out, reduce="mean"), src[:1])
+            with pytest.raises(OverflowError, match=r"does not fit torch.uint8. Pass src.long\(\)"):
+                function(src, by, out=out)
+        torch.testing.assert_close(function(src // 2, by), src[:1])
+    with pytest.raises(OverflowError):
+        ours.scatter_mul(src.repeat(40), index.repeat(40))
+    assert ours.scatter_mul(src // 20, index).tolist() == [100] and ours.scatter_std(src, index).tolist() == [0]
+    assert ours.segment_csr(src.repeat(2), torch.tensor([0, 1])).tolist() == [200]
+
+
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.int32, torch.float32])
+@pytest.mark.parametrize("greatest", [False, True])
+def test_an_extreme_at_the_limit_of_its_type(dtype, greatest):
+    limits = (torch.finfo if dtype.is_floating_point else torch.iinfo)(dtype)
+    src = torch.full((2,), limits.min if greatest else limits.max, dtype=dtype)
+    values, places = (ours.scatter_max if greatest else ours.scatter_min)(src, torch.tensor([1, 1]))
+    assert values.tolist() == [0, src[0]] and places.tolist() == [2, 0]
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("name", ["sum", "mean", "std", "logsumexp", "softmax", "log_softmax"])
+def test_half_precision_is_added_up_in_float32(name, dtype):
+    src, index, function = torch.rand(9000).to(dtype), torch.arange(9000) % 2, getattr(ours, f"scatter_{name}")
+    torch.testing.assert_close(function(src, index), function(src.double(), index).to(dtype))
+    if "softmax" not in name:
+        expected = function(src.double(), index, out=torch.ones(2).double())
+        torch.testing.assert_close(function(src, index, out=src.new_ones(2)), expected.to(dtype))

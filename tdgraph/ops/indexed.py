@@ -8,12 +8,14 @@ import torch
 from torch import Tensor
 
 from tdgraph import kernels
-from tdgraph.internals.torch import needs_plain_ops, unwatched
+from tdgraph.internals.torch import assert_on_device, is_plain_eager, needs_plain_ops, unwatched
 from tdgraph.ops import tracing
+from tdgraph.ops.checks import is_half
 from tdgraph.ops.grouping import offsets_if_sorted
 from tdgraph.ops.reduce import segment_reduce
 
 _NUMBA_TYPES = (torch.float32, torch.float64, torch.int64, torch.int32)
+SMALL_INTEGERS = (torch.int32, torch.int16, torch.int8, torch.uint8)
 
 
 def aligned(index: Tensor, like: Tensor, dim: int) -> Tensor:
@@ -61,19 +63,40 @@ def sorted_offsets(src: Tensor, index: Tensor, dim: int, size: int | None) -> Te
     return offsets_if_sorted(vector, size) if vector is not None and leading else None
 
 
-def _is_half(src: Tensor) -> bool:
-    return src.dtype.is_floating_point and src.dtype.itemsize < 4
+def wide_type(src: Tensor) -> torch.dtype:
+    """The dtype in which `src` is added up."""
+    return torch.float32 if is_half(src) else torch.int64 if src.dtype in SMALL_INTEGERS else src.dtype
+
+
+def check_out(src: Tensor, out: Tensor | None) -> None:
+    if out is not None and out.dtype is not src.dtype:
+        raise TypeError(f"out is {out.dtype}, but src is {src.dtype}")
+
+
+def narrowed(result: Tensor, src: Tensor, out: Tensor | None) -> Tensor:
+    """A wide `result` in the dtype of `src`, and in `out` if there is one. An integer must not wrap around."""
+    if src.dtype in SMALL_INTEGERS and not needs_plain_ops():
+        limits = torch.iinfo(src.dtype)
+        fits = ((result >= limits.min) & (result <= limits.max)).all()
+        message = f"The result does not fit {src.dtype}. Pass src.long()."
+        if not (src.is_cpu and is_plain_eager(src)):
+            assert_on_device(fits, message)
+        elif not fits:
+            raise OverflowError(message)
+    return result.to(src.dtype) if out is None else out.copy_(result)
 
 
 def total(src: Tensor, index: Tensor, dim: int, out: Tensor | None, size: int | None) -> Tensor:
     """The sum of each group, added to `out`. `index` is aligned."""
     if out is None and (ptr := sorted_offsets(src, index, dim, size)) is not None:
         return segment_reduce(src, ptr, "sum")
+    check_out(src, out)
+    if (wide := wide_type(src)) is not src.dtype:
+        return narrowed(total(src.to(wide), index, dim, None if out is None else out.to(wide), size), src, out)
     if out is None:
         out = src.new_zeros(result_shape(src, index, dim, None, size))
         if needs_plain_ops():
-            wide = torch.float32 if _is_half(src) else src.dtype
-            return out.to(wide).scatter_add(dim, index.expand_as(src), src.to(wide)).to(src.dtype)
+            return out.scatter_add(dim, index.expand_as(src), src)
     return out.scatter_add_(dim, index.expand_as(src), src)
 
 
@@ -88,10 +111,12 @@ def mean(src: Tensor, index: Tensor, dim: int, out: Tensor | None, size: int | N
     """`out` plus the sum, divided by the count. Integers are rounded by `rounding`."""
     if out is None and (ptr := sorted_offsets(src, index, dim, size)) is not None:
         return segment_reduce(src, ptr, "mean")
-    half = _is_half(src) and out is None
-    result = total(src.float() if half else src, index, dim, out, size)
+    check_out(src, out)
+    if (wide := wide_type(src)) is not src.dtype:
+        return narrowed(mean(src.to(wide), index, dim, None if out is None else out.to(wide), size, rounding), src, out)
+    result = total(src, index, dim, out, size)
     count = counts(index, src, dim, result.shape[dim]).clamp(min=1)
-    return result.div_(count, rounding_mode=None if result.is_floating_point() else rounding).to(src.dtype)
+    return result.div_(count, rounding_mode=None if result.is_floating_point() else rounding)
 
 
 def worst(dtype: torch.dtype, greatest: bool) -> float:
@@ -116,14 +141,19 @@ def extreme(
     """
     shape, rows = result_shape(src, index, dim, out, size), src.shape[dim]
     start = src.new_full(shape, worst(src.dtype, greatest)) if out is None else out.detach().clone()
-    taken, arg = first_extreme(src, index, dim, start, greatest)
+    taken, arg = first_extreme(src, index, dim, start, greatest, takes_ties=out is None)
     if out is None:
         return taken.masked_fill(arg == rows, 0), arg
     return out.copy_(torch.where(arg == rows, out, taken)), arg
 
 
-def first_extreme(src: Tensor, index: Tensor, dim: int, start: Tensor, greatest: bool) -> tuple[Tensor, Tensor]:
-    """As `extreme`, with any value where nothing beats `start`, which it may overwrite."""
+def first_extreme(
+    src: Tensor, index: Tensor, dim: int, start: Tensor, greatest: bool, takes_ties: bool = False
+) -> tuple[Tensor, Tensor]:
+    """As `extreme`, with any value where nothing beats `start`, which it may overwrite.
+
+    With `takes_ties`, an entry need only equal `start`.
+    """
     shape, rows, fixed = start.shape, src.shape[dim], src.detach()
     vector = vector_of(index, src, dim)
     rest = src.movedim(dim, 0).shape[1:]
@@ -133,13 +163,14 @@ def first_extreme(src: Tensor, index: Tensor, dim: int, start: Tensor, greatest:
         x, best = (
             each.movedim(dim, 0).reshape(each.shape[dim], math.prod(rest)).contiguous() for each in (fixed, start)
         )
-        found = kernel.first_extreme(x.numpy(), vector.contiguous().numpy(), best.numpy(), greatest)
+        found = kernel.first_extreme(x.numpy(), vector.contiguous().numpy(), best.numpy(), greatest, takes_ties)
         arg = torch.from_numpy(found).view(shape[dim], *rest).movedim(0, dim).contiguous()
     else:
         index = index.expand_as(src)
         clean = fixed.masked_fill(fixed != fixed, worst(src.dtype, greatest))
         best = start.scatter_reduce(dim, index, clean, "amax" if greatest else "amin")
-        hits = (fixed == best.gather(dim, index)) & (best != start).gather(dim, index)
+        hits = fixed == best.gather(dim, index)
+        hits = hits if takes_ties else hits & (best != start).gather(dim, index)
         places = torch.where(hits, aligned(torch.arange(rows, device=src.device), src, dim), rows)
         arg = (places.new_zeros(shape) + rows).scatter_reduce(dim, index, places, "amin")
     if needs_plain_ops() or not rows:

@@ -32,10 +32,10 @@ def sorted_offsets(index: Any, size: int) -> Any:
 
 
 @kernel
-def first_extreme(x: Any, index: Any, best: Any, greatest: bool) -> Any:
+def first_extreme(x: Any, index: Any, best: Any, greatest: bool, takes_ties: bool) -> Any:
     """[B, F]: in each group and column, the first row of x [N, F] that beats `best` and all others; else N.
 
-    `best` [B, F] is overwritten with the extremes.
+    `best` [B, F] is overwritten with the extremes. With `takes_ties`, a row need only equal it.
     """
     rows, width = x.shape
     args = np.full(best.shape, rows, np.int64)
@@ -45,10 +45,12 @@ def first_extreme(x: Any, index: Any, best: Any, greatest: bool) -> Any:
         row, top, arg = x[r], best[index[r]], args[index[r]]
         if greatest:
             for c in range(width):
-                arg[c], top[c] = (r, row[c]) if row[c] > top[c] else (arg[c], top[c])
+                wins = (row[c] > top[c]) | (takes_ties & (row[c] == top[c]) & (arg[c] == rows))
+                arg[c], top[c] = (r, row[c]) if wins else (arg[c], top[c])
         else:
             for c in range(width):
-                arg[c], top[c] = (r, row[c]) if row[c] < top[c] else (arg[c], top[c])
+                wins = (row[c] < top[c]) | (takes_ties & (row[c] == top[c]) & (arg[c] == rows))
+                arg[c], top[c] = (r, row[c]) if wins else (arg[c], top[c])
     return args
 
 
