@@ -9,7 +9,7 @@ from torch_geometric import transforms as pyg
 from torch_geometric.data import Data
 from torch_geometric.utils import is_undirected
 
-from tdgraph.ops.coalesce import sort_pairs
+from tdgraph.kernels.statistics import accumulator
 from tdgraph.ops.random_walk import return_probabilities
 from tdgraph.ops.segments import ranges, upload
 from tdgraph.packed.keys import EDGE, NODE
@@ -35,16 +35,25 @@ def _weights(packed: Packed) -> Tensor | None:
 
 
 class AddRandomWalkPE(Replacement, pyg.AddRandomWalkPE):
-    """Gives each node the probabilities that a random walk from it is back after 1 to `walk_length` steps."""
+    """Gives each node the probabilities that a random walk from it is back after 1 to `walk_length` steps.
+
+    A step takes an edge by its share of the `edge_weight` that leaves the node. A walk that cannot leave a node ends.
+    """
 
     def _apply(self, packed: Packed) -> Packed:
-        index, weight, nodes = edges(packed), _weights(packed), packed.segments[NODE]
-        if weight is None:
-            degree = index[0].bincount(minlength=nodes.total)
+        index, given, nodes = edges(packed), _weights(packed), packed.segments[NODE]
+        if given is None:
+            chance = index[0].bincount(minlength=nodes.total).float().reciprocal_().index_select(0, index[0])
         else:
-            degree = weight.new_zeros(nodes.total).index_add_(0, index[0], weight)
-        order, ptr = sort_pairs(index, nodes.total, nodes.total)
-        index, chance = take_rows(index, 1, order.index_select(0, ptr[:-1])), 1 / degree.float().clamp(min=1)
+            weight = given.to(accumulator(given.dtype))
+            degree = weight.new_zeros(nodes.total).index_add_(0, index[0], weight).index_select(0, index[0])
+            if not (is_valid := (weight >= 0) & degree.isfinite()).all():
+                raise BadGraph(
+                    "'edge_weight' of {graph} is negative or not finite, so it gives a walk no probabilities. "
+                    "Add the encoding before you set that field, or give the field another name.",
+                    int(packed.segments[EDGE].index[~is_valid][0]),
+                )
+            chance = (weight / degree.masked_fill(degree == 0, 1)).float()
         values = return_probabilities(index, chance, nodes, max(self.walk_length, 1))
         return _with_encoding(packed, values, self.attr_name)
 

@@ -62,23 +62,13 @@ def load_run(context: Any, items: Any) -> Any:
 
 
 @intrinsic
-def add_run(context: Any, run: Any, items: Any) -> Any:
-    """run + items[:RUN]"""
+def add_run(context: Any, run: Any, items: Any, factor: Any) -> Any:
+    """run + items[:RUN] * factor"""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return builder.fadd(args[0], _load(builder, args[1], args[0].type))
+        return _fused(builder, args[0], _load(builder, args[1], args[0].type), _splat(builder, args[2]))
 
-    return run(run, items), generate
-
-
-@intrinsic
-def scale_run(context: Any, run: Any, factor: Any) -> Any:
-    """run * factor"""
-
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return builder.fmul(args[0], _splat(builder, args[1]))
-
-    return run(run, run.dtype), generate
+    return run(run, items, run.dtype), generate
 
 
 @intrinsic
