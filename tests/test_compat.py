@@ -129,6 +129,42 @@ def a_compiled_model():
 
 
 @check
+def pyg_s_functions_under_torchscript():
+    (pos, batch), (other, _) = clouds(), clouds()
+    for function, arguments in [
+        (nn.radius_graph, (pos, 1.0)),
+        (nn.radius_graph, (pos, 1.0, batch)),
+        (radius, (pos, other, 1.0, batch, batch)),
+        (knn_graph, (pos, 3, batch)),
+        (knn, (pos, other, 3, batch, batch)),
+        (fps, (pos, batch, 0.5, False)),
+        (nearest, (pos, other, batch, batch)),
+    ]:
+        assert torch.equal(torch.jit.script(function)(*arguments), function(*arguments))
+    arguments = other, pos, other, batch, batch
+    torch.testing.assert_close(torch.jit.script(knn_interpolate)(*arguments), knn_interpolate(*arguments))
+
+
+@check
+def the_stand_ins_in_scripted_code():
+    import torch_cluster
+    import torch_scatter
+
+    def model(pos: torch.Tensor, batch: torch.Tensor):
+        edges, out = torch_cluster.radius_graph(pos, 1.0, batch, flow="target_to_source"), torch.zeros(3, 3)
+        torch_scatter.scatter_add(pos, batch, 0, out=out)
+        top, _ = torch_scatter.scatter_max(pos, batch, dim=0)
+        loss = (out + top + torch_scatter.scatter(pos, batch, dim=0, reduce="mean")).square().sum()
+        return loss, triplets(edges, pos.size(0)), torch_cluster.fps(pos, batch, 0.3, random_start=False)
+
+    pos, batch = clouds()
+    scripted = torch.jit.script(model)
+    for _ in range(3):  # TorchScript optimizes after the first calls
+        results = [function(pos.requires_grad_(), batch) for function in (scripted, model)]
+        torch.testing.assert_close(*((result, torch.autograd.grad(result[0], pos)) for result in results))
+
+
+@check
 def transforms_and_triplets():
     pos = clouds()[0]
     edges = T.RadiusGraph(1.0)(Data(pos=pos)).edge_index
@@ -158,6 +194,14 @@ def the_nearest_come_first():
         assert function(x[:0], y, 2, batch[:0], batch).shape == function(x, y[:0], 2).shape == (2, 0)
         with pytest.raises(ValueError, match="give both"):
             function(x, y, 2, batch)
+
+
+@check
+def equal_points_get_k_edges():
+    pos, batch = clouds()
+    pos = (pos > 1.7).float()
+    got, expected = knn_graph(pos, 3, batch), tdgraph.neighbors.knn_graph(pos, 3, batch)
+    assert torch.equal(got[1], expected[1]) and torch.equal(got[0].view(-1, 3).sort()[0].flatten(), expected[0])
 
 
 @check

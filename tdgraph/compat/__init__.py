@@ -36,7 +36,7 @@ def install() -> None:
     global _is_installed
     if _is_installed:
         return
-    from tdgraph.compat import operators, packages
+    from tdgraph.compat import operators, packages, torchscript
     from tdgraph.internals import extensions
 
     # PyG is imported by now, and has found no torch-scatter. So its own scatters keep their results and speed.
@@ -49,7 +49,9 @@ def install() -> None:
     if _is_missing("pyg_lib") and extensions.searches_with_pyg_lib():
         operators.register()
         extensions.enable_search_operators(operators.offsets)
+        torchscript.make_callable(operators.offsets, "batch_to_ptr")
     if _is_missing("torch_sparse"):
-        extensions.replace_triplets(_triplets)
+        schema = f"(Tensor edge_index, int num_nodes) -> ({', '.join(['Tensor'] * 7)})"
+        torchscript.make_callable(extensions.replace_triplets(_triplets), "triplets", schema)
         extensions.repair_dimenet_basis()
     _is_installed = True

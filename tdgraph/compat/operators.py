@@ -28,7 +28,12 @@ def _search(
 
 
 def knn(x: Tensor, y: Tensor, ptr_x: Tensor | None, ptr_y: Tensor | None, k: int, cosine: bool, workers: int) -> Tensor:
-    return nearest_first(_search(x, y, ptr_x, ptr_y, None, k, cosine=cosine), x, y, k, cosine)
+    index = _search(x, y, ptr_x, ptr_y, None, k, cosine=cosine)
+    if k and x is y and ptr_x is ptr_y and (is_loop := index[0] == index[1]).count_nonzero() < len(x):
+        # PyG's knn_graph asks for one more and drops the loops, so a point must find itself even among equal ones.
+        rows = (index[0, is_loop].bincount(minlength=len(x)) == 0).nonzero()[:, 0]
+        index[1, torch.searchsorted(index[0], rows, right=True) - 1] = rows
+    return nearest_first(index, x, y, k, cosine)
 
 
 def radius(
@@ -39,7 +44,7 @@ def radius(
     return _search(x, y, ptr_x, ptr_y, r, cap, loop=not no_loops)
 
 
-def fps(src: Tensor, ptr: Tensor, ratio: float, random_start: bool) -> Tensor:
+def fps(src: Tensor, ptr: Tensor | None, ratio: float, random_start: bool) -> Tensor:
     return sample_segments(src, checked_offsets(ptr, src, "ptr"), ratio, random_start)
 
 
@@ -51,7 +56,7 @@ _PAIR = "Tensor x, Tensor y, Tensor? ptr_x, Tensor? ptr_y"
 _ARGUMENTS = (
     (knn, f"{_PAIR}, int k, bool cosine, int num_workers"),
     (radius, f"{_PAIR}, float r, int max_num_neighbors, int num_workers, bool ignore_same_index"),
-    (fps, "Tensor src, Tensor ptr, float ratio, bool random_start"),
+    (fps, "Tensor src, Tensor? ptr, float ratio, bool random_start"),  # optional, as TorchScript sees PyG's `ptr`
     (nearest, _PAIR),
 )
 

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from tdgraph import neighbors, scatter
 from tdgraph.compat import cluster
+from tdgraph.compat.torchscript import make_callable
 from tdgraph.ops.indexed import aligned
 
 
@@ -52,6 +53,9 @@ def _add(package: str, version: str, modules: Mapping[str, Mapping[str, Any]]) -
             vars(made[parent]).setdefault(child, made[name])
     vars(made[package])["__version__"] = version
     sys.modules.update(made)
+    functions = {function: name for contents in modules.values() for name, function in contents.items()}
+    for function, name in functions.items():
+        make_callable(function, name)
 
 
 def _take(module: ModuleType, *names: str) -> dict[str, Any]:

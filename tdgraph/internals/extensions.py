@@ -9,6 +9,7 @@ from types import FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
 import numpy as np
+import torch
 import torch_geometric.typing
 
 from tdgraph.internals.required import require
@@ -47,9 +48,17 @@ def give_torch_cluster(package: ModuleType) -> None:
         _set(f"nn.conv.{module}", name, getattr(package, name))
 
 
-def replace_triplets(function: Callable[..., Any]) -> None:
-    """Only the code is replaced, so that it also reaches whoever has imported PyG's function by name."""
-    _module_with("nn.models.dimenet", "triplets").triplets.__code__ = function.__code__
+def replace_triplets(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Returns PyG's function. Only its code is replaced, so that this also reaches whoever has imported it by name."""
+    triplets = _module_with("nn.models.dimenet", "triplets").triplets
+    triplets.__code__ = function.__code__
+    return triplets
+
+
+def script_as_operator(function: Callable[..., Any], operator: str) -> None:
+    """Where TorchScript meets a call of `function`, it calls `operator`, and does not read the function's source."""
+    require("torch.jit._builtins", "_register_builtin")
+    torch.jit._builtins._register_builtin(function, operator)
 
 
 def repair_dimenet_basis() -> None:

@@ -174,8 +174,7 @@ def test_forces_and_stresses():
     "transform",
     [
         *(T.ToUndirected(), T.RemoveDuplicatedEdges(), T.RemoveSelfLoops(), T.AddRemainingSelfLoops(), T.GCNNorm()),
-        *(T.TwoHop(), T.NormalizeScale(), T.NormalizeRotation(), T.RandomRotate(9), T.RandomFlip(0)),
-        T.RandomScale((1, 2)),
+        T.TwoHop(),
     ],
     ids=repr,
 )

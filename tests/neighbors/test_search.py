@@ -204,3 +204,50 @@ def test_coordinates_whose_distances_would_overflow():
     assert neighbors.knn_graph(points * 1e149, 2).shape == (2, 8)
     with pytest.raises(ValueError, match="beyond 1e\\+150 at node 1"):
         neighbors.knn_graph(points * 1e200, 2)
+
+
+def crowded(name, count=1500):
+    """Sources and targets, on a lattice so that ties are exact, for which a block's reach holds most of the sources."""
+    lattice = torch.randint(64, (count, 3)).double()
+    if name == "far targets":
+        return lattice, torch.randint(64, (100, 3)) + 1e4
+    if name == "equal targets":
+        return torch.eye(3)[torch.randint(3, (count,))], torch.zeros(100, 3)
+    points = {
+        "equal": lattice * 0,
+        "wide": torch.nn.functional.pad(lattice[:, :2] % 3, (0, 8)),
+        "two places": lattice[:, :1] % 2,
+        "mostly equal": lattice * (torch.rand(count, 1) < 0.2),
+        "outliers": lattice * torch.where(torch.rand(count, 1) < 0.01, 4096, 1),
+    }[name]
+    return points, points[:100]
+
+
+@pytest.mark.parametrize(
+    "name", ["equal", "wide", "two places", "mostly equal", "outliers", "far targets", "equal targets"]
+)
+def test_crowded_points(name):
+    x, y = crowded(name)
+    x, y, batch_x, batch_y = torch.cat([x[:300], x]), torch.cat([y, y]), batch_of([300, len(x)]), batch_of([100, 100])
+    got = neighbors.radius_graph(x, 3, batch_x, max_num_neighbors=4)
+    assert torch.equal(got.flip(0), brute(x, x, batch_x, batch_x, 3, 4, loop=False))
+    assert torch.equal(neighbors.knn_graph(x, 4, batch_x).flip(0), brute(x, x, batch_x, batch_x, cap=4, loop=False))
+    for k in (0, 1, 9):
+        assert torch.equal(neighbors.knn(x, y, k, batch_x, batch_y), brute(x, y, batch_x, batch_y, cap=k))
+    assert torch.equal(neighbors.radius(x, y, 1, batch_x, batch_y, 5), brute(x, y, batch_x, batch_y, 1, 5))
+
+
+def test_the_cap_is_reported_among_equal_points():
+    with pytest.warns(UserWarning, match="max_num_neighbors=4"):
+        neighbors.radius_graph(torch.zeros(1000, 3), 1, max_num_neighbors=4)
+    assert neighbors.radius_graph(torch.zeros(1000, 3), 0, max_num_neighbors=4).shape == (2, 0)
+
+
+@pytest.mark.parametrize("name", ["equal", "mostly equal", "outliers"])
+def test_sampling_a_large_graph_gives_what_the_formula_gives(name, monkeypatch):
+    x, batch, results = crowded(name, 2150)[0], batch_of([30, 2100, 20]), []
+    for backend in ("numba", "torch"):
+        monkeypatch.setenv("TDGRAPH_BACKEND", backend)
+        torch.manual_seed(1)
+        results.append(neighbors.fps(x, batch, 0.4))
+    assert torch.equal(*results)

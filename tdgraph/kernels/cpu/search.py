@@ -3,6 +3,7 @@
 The targets go in blocks: a whole small graph, or a leaf of a large one's tree. A block's *candidates* are the
 sources within some reach of it, laid out by axis and in order. So each target's distances are one vectorised loop,
 and its edges come out sorted. A target that finds too few within that reach tries again with a larger one.
+Where a reach holds far more sources than the targets can keep, as among equal points, each asks the tree by itself.
 """
 
 from __future__ import annotations
@@ -15,12 +16,11 @@ from torch import Tensor
 
 from tdgraph.kernels.cpu.simd import bits_below, count_bits, lowest_bit
 from tdgraph.kernels.cpu.tools import helper, inline, kernel, pointer
-from tdgraph.kernels.cpu.tree import LEAF, ONE, build, near_box, select
+from tdgraph.kernels.cpu.tree import LEAF, ONE, TREE_WIDTH, build, lowest_ids, near_box, nearest, select
 from tdgraph.kernels.memory import empty
 
 ALL_PAIRS = 256  # the sources up to which a tree costs more than it saves
 MAX_POINTS = 2**31 - 1  # `found` is int32
-TREE_WIDTH = 8  # in more dimensions, a tree rules out too little
 
 
 @inline
@@ -124,6 +124,30 @@ def _block(scratch: Any, count: int, y: Any, first: int, waiting: Any, left: int
     return unsolved, used, is_capped
 
 
+@helper
+def _one_by_one(tree: Any, lowest: Any, x: Any, y: Any, first: int, targets: Any, rule: Any, result: Any) -> Any:
+    """Find the edges of `targets` in the tree. Returns the edges so far, and whether the cap left any out.
+
+    `best` is a heap for `nearest`, one longer than the cap, and `asked` the point that it was last filled for.
+    """
+    (limit, skip_self, best, asked), (found, starts, counts, used), is_capped = rule, result, False
+    for target in targets:
+        is_new = skip_self
+        for axis in range(len(asked)):
+            is_new, asked[axis] = is_new or asked[axis] != y[first + target, axis], y[first + target, axis]
+        if is_new:  # else `best` still holds the answer
+            nearest(tree, lowest, x, asked, limit, target if skip_self else -1, best)
+        is_capped, start = is_capped or best[1][0] >= 0, used
+        for source in best[1][1:]:  # the first is the one beyond the cap
+            at = used
+            while source >= 0 and at > start and found[at - 1] > source:
+                found[at], at = found[at - 1], at - 1
+            if source >= 0:
+                found[at], used = source, used + 1
+        starts[first + target], counts[first + target] = start, used - start
+    return used, is_capped
+
+
 @inline
 def _with_room(found: Any, used: int, more: int) -> Any:
     if used + more <= len(found):
@@ -144,11 +168,22 @@ def _first_reach(box: Any, points: int, cap: int, limit: float) -> float:
     return limit if limit < 3 * reach else reach
 
 
+@inline
+def _varying_axes(points: Any) -> int:
+    count = 0
+    for axis in range(points.shape[1]):
+        for point in range(len(points)):
+            if points[point, axis] != points[0, axis]:
+                count += 1
+                break
+    return count
+
+
 @kernel
 def find(x: Any, y: Any, ptr_x: Any, ptr_y: Any, wanted: Any, options: Any) -> Any:
     """The sources of each target that is `wanted`, as a run of `found` that counts within its graph.
 
-    A source whose squared distance is `sure` or more has its bits inverted.
+    A source whose squared distance is `sure` or more has its bits inverted, provided that `cap` is all the sources.
     """
     limit, sure, cap, is_same, skip_self = options
     width, longest = x.shape[1], 0
@@ -162,7 +197,7 @@ def find(x: Any, y: Any, ptr_x: Any, ptr_y: Any, wanted: Any, options: Any) -> A
     for graph in range(len(ptr_x) - 1):
         sources, first, size = x[ptr_x[graph] : ptr_x[graph + 1]], ptr_y[graph], ptr_y[graph + 1] - ptr_y[graph]
         scratch, count = (near, squares, names, places, sources), len(sources)
-        if count <= ALL_PAIRS or width > TREE_WIDTH or size < 8:
+        if count <= ALL_PAIRS or size < 8 or _varying_axes(sources) > TREE_WIDTH:
             for at in range(count):
                 names[at] = at
             for start in range(0, size if count else 0, ALL_PAIRS):
@@ -176,16 +211,27 @@ def find(x: Any, y: Any, ptr_x: Any, ptr_y: Any, wanted: Any, options: Any) -> A
             continue
         tree = build(sources)
         ids, spans, boxes = tree if is_same else build(y[first : first + size])
+        most = (LEAF + cap) << (_varying_axes(sources) + 2)  # several times the candidates of even points
+        lowest, asked = lowest_ids(tree), np.full(width, np.nan)
+        best = np.empty(min(cap, count) + 1, np.float64), np.empty(min(cap, count) + 1, np.int64)
         for leaf in range(len(spans) // 2, len(spans)):
             left = 0
             for at in range(spans[leaf, 0], spans[leaf, 1]):
                 waiting[left], left = ids[at], left + wanted[first + ids[at]]
             reach = _first_reach(boxes[leaf], LEAF * len(sources) // size + 1, cap, limit)
             while left:
-                count, beyond = near_box(tree, sources, boxes[leaf], reach * (1 + 1e-12), marks, names)
+                if reach == 0 and cap <= ALL_PAIRS:  # the targets are equal, and their box gives no scale
+                    count, beyond = most + 1, 0.0
+                else:
+                    count, beyond = near_box(tree, sources, boxes[leaf], reach * (1 + 1e-12), most, marks, names)
                 reach = limit if beyond == np.inf else reach
                 found = _with_room(found, used, left * min(cap, count))
                 rule, result = (reach, limit, sure, cap, skip_self), (found, starts, counts, used)
+                if count > most:
+                    query = limit, skip_self, best, asked
+                    used, capped = _one_by_one(tree, lowest, sources, y, first, waiting[:left], query, result)
+                    is_capped |= capped
+                    break
                 left, used, capped = _block(scratch, count, y, first, waiting, left, rule, result)
                 is_capped, reach = is_capped | capped, min(max(2 * reach, beyond), limit)
     return found, starts, counts, used, is_capped

@@ -14,6 +14,7 @@ from tdgraph.kernels.cpu.simd import lowest_bit
 from tdgraph.kernels.cpu.tools import helper, inline
 
 LEAF = 48
+TREE_WIDTH = 8  # in more dimensions, a tree rules out too little
 ONE = np.uint64(1)
 
 
@@ -78,14 +79,15 @@ def build(points: Any) -> Any:
 
 
 @helper
-def near_box(tree: Any, points: Any, box: Any, reach: float, marks: Any, names: Any) -> tuple[int, float]:
+def near_box(tree: Any, points: Any, box: Any, reach: float, most: int, marks: Any, names: Any) -> tuple[int, float]:
     """Put the points whose squared distance from `box` is at most `reach` into `names`, in increasing order.
 
-    Returns their number, and a squared distance that no other point is nearer than. `marks` is a bit for each
-    point, and then a bit for each word of those; it is left all 0. Reading those back is faster than sorting.
+    Returns their number, and a squared distance that no other point is nearer than. It gives up once that number is
+    above `most`. `marks` is a bit for each point, and then a bit for each word of those; it is left all 0. Reading
+    those back is faster than sorting.
     """
     (ids, spans, boxes), node, beyond, words = tree, 1, np.inf, (len(points) >> 6) + 1
-    while node:
+    while node and most >= 0:
         gap = 0.0
         for axis in range(box.shape[1]):
             gap += max(boxes[node, 0, axis] - box[1, axis], box[0, axis] - boxes[node, 1, axis], 0.0) ** 2
@@ -100,7 +102,7 @@ def near_box(tree: Any, points: Any, box: Any, reach: float, marks: Any, names: 
                 gap += max(points[point, axis] - box[1, axis], box[0, axis] - points[point, axis], 0.0) ** 2
             marks[point >> 6] |= np.uint64(gap <= reach) << (point & 63)
             marks[np.uint64(words) + (point >> 12)] |= ONE << (point >> 6 & 63)
-            beyond = min(beyond, gap) if gap > reach else beyond
+            beyond, most = min(beyond, gap) if gap > reach else beyond, most - (gap <= reach)
         node = (node >> lowest_bit(np.uint64(~node))) + 1  # up past the right children, then to the sibling
         node *= node > 1
     return _read_marks(marks, words, names), beyond
@@ -118,3 +120,78 @@ def _read_marks(marks: Any, words: int, names: Any) -> int:
                 names[np.uint64(count)] = 64 * word + lowest_bit(bits)
                 count, bits = count + 1, bits & (bits - ONE)
     return count
+
+
+@inline
+def squared_gap(low: Any, high: Any, point: Any) -> float:
+    """From `point` to the box between two corners. A point is a box too, so no box rounds to more than its points."""
+    total = 0.0
+    for axis in range(len(point)):
+        total += max(low[axis] - point[axis], point[axis] - high[axis], 0.0) ** 2
+    return total
+
+
+@helper
+def lowest_ids(tree: Any) -> Any:
+    """The least of each node's `ids`."""
+    ids, spans, _ = tree
+    lowest = np.empty(len(spans), np.int64)
+    for node in range(len(spans) - 1, 0, -1):
+        if node < len(spans) // 2:
+            lowest[node] = min(lowest[2 * node], lowest[2 * node + 1])
+            continue
+        lowest[node] = len(ids)
+        for at in range(spans[node, 0], spans[node, 1]):
+            lowest[node] = min(lowest[node], ids[at])
+    return lowest
+
+
+@inline
+def _is_nearer(square: float, name: int, other_square: float, other_name: int) -> bool:
+    return square < other_square or (square == other_square and name < other_name)
+
+
+@inline
+def _replace_farthest(squares: Any, names: Any, square: float, name: int) -> None:
+    """In a heap whose first entry is the farthest."""
+    at = 0
+    while 2 * at + 1 < len(names):
+        left, right = 2 * at + 1, min(2 * at + 2, len(names) - 1)
+        child = right if _is_nearer(squares[left], names[left], squares[right], names[right]) else left
+        if _is_nearer(squares[child], names[child], square, name):
+            break
+        squares[at], names[at] = squares[child], names[child]
+        at = child
+    squares[at], names[at] = square, name
+
+
+@helper
+def nearest(tree: Any, lowest: Any, points: Any, point: Any, limit: float, skipped: int, best: Any) -> None:
+    """Fill the heap `best` with the squared distances and ids of the points nearest to `point`, but for `skipped`.
+
+    The id is -1 where too few are below `limit`. A tie goes to the lower id, so `lowest` rules out whole nodes even
+    among equal points.
+    """
+    (ids, spans, boxes), (squares, names) = tree, best
+    for at in range(len(names)):
+        squares[at], names[at] = limit, -1
+    stack, gaps = np.empty(64, np.int64), np.empty(64, np.float64)  # a node waits for each level at most
+    stack[0], gaps[0], depth = 1, 0.0, 1
+    while depth:
+        depth -= 1
+        node = stack[depth]
+        if not _is_nearer(gaps[depth], lowest[node], squares[0], names[0]):
+            continue
+        if node < len(spans) // 2:
+            left, right = 2 * node, 2 * node + 1
+            to_left = squared_gap(boxes[left, 0], boxes[left, 1], point)
+            to_right = squared_gap(boxes[right, 0], boxes[right, 1], point)
+            place = np.int64(_is_nearer(to_left, lowest[left], to_right, lowest[right]))  # the nearer goes on top
+            stack[depth + place], gaps[depth + place] = left, to_left
+            stack[depth + 1 - place], gaps[depth + 1 - place] = right, to_right
+            depth += 2
+            continue
+        for at in range(spans[node, 0], spans[node, 1]):
+            square = squared_gap(points[ids[at]], points[ids[at]], point)
+            if _is_nearer(square, ids[at], squares[0], names[0]) and ids[at] != skipped:
+                _replace_farthest(squares, names, square, ids[at])
