@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 else:
     from tdgraph.batch import GraphBatch, collate
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "BudgetSampler",
     "DataLoader",
