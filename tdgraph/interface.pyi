@@ -192,7 +192,7 @@ class GraphBatch:
         """The node types and the edge types of a heterogeneous batch."""
     def segments(self, level: Any = "node") -> Segments:
         """How the rows of a set are divided among the graphs. `level` may also be a node type or an edge type."""
-    def put(self, ids: Any, name: Any, values: Tensor) -> None:
+    def put(self, ids: Any, name: Any, values: Tensor, *, as_stored: bool = False) -> None:
         """Overwrite a field of the graphs `ids` in place. Views see it, and a loaded data set's files do not."""
     def validate(self) -> bool:
         """Raise for the first field that does not fit its graphs, naming it and the graph. Else return True."""

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import copy
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
+
+from torch.utils.data import ConcatDataset, Subset
 
 from tdgraph.batch.core import Core
 from tdgraph.packed.field import Fields, IfPresent, with_defaults
@@ -25,6 +28,7 @@ class Stored:
     """A data set that keeps its graphs packed."""
 
     transform: Any
+    info: dict[str, Any]
 
     def _why_not_packed(self) -> str:
         """Why its graphs must be fetched one by one, or ""."""
@@ -39,8 +43,24 @@ class Stored:
         raise NotImplementedError
 
 
+def infos_of(source: Any) -> list[Mapping[Any, Any]]:
+    """The `info` of each data set that `source` is, wraps or was taken from."""
+    if isinstance(source, Core):
+        return list(source._current().schema.infos)
+    if isinstance(source, Stored):
+        return [copy.copy(source.info)]
+    if isinstance(source, Subset):
+        return infos_of(source.dataset)
+    return [info for part in source.datasets for info in infos_of(part)] if isinstance(source, ConcatDataset) else []
+
+
 def read_any(given: Any, fields: Fields | None) -> tuple[Packed, bool]:
     """The graphs of `given`, and whether it is a single one."""
+    packed, single = _read(given, fields)
+    return packed.with_infos(infos_of(given) or packed.schema.infos), single
+
+
+def _read(given: Any, fields: Fields | None) -> tuple[Packed, bool]:
     if isinstance(given, Core):
         return read.redeclare(given._current(), fields), given._single
     if isinstance(given, Stored) and not given._why_not_packed():

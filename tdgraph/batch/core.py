@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from typing import Any, TypeVar
 
 import torch
@@ -12,7 +13,7 @@ from tdgraph.internals.tensordict import Hooks, entries, unchecked
 from tdgraph.internals.torch import is_transformed, is_within_export
 from tdgraph.ops.derived import Derived
 from tdgraph.ops.segments import undo_writes
-from tdgraph.packed.indices import shift
+from tdgraph.packed.indices import check_indices, shift
 from tdgraph.packed.keys import Key, field_name
 from tdgraph.packed.model import Packed
 
@@ -25,12 +26,26 @@ def _sources(packed: Packed, key: Key) -> list[Any]:
     return [packed.columns[key], packed.offsets(role.set), *map(packed.offsets, role.points_to)]
 
 
+def _entries_of(value: list[Any] | dict[Any, Any]) -> list[Any]:
+    if isinstance(value, list):
+        return value.copy()
+    return [part for entry in value.values() for part in (_entries_of(entry) if type(entry) is dict else [entry])]
+
+
+def _checked_shift(packed: Packed, key: Key) -> Tensor:
+    role = packed.schema.roles[key]
+    if role.bounds == "warning":  # it may have come in as a single graph, which is not shifted
+        check_indices(packed, [key])
+    return shift(packed.columns[key], role, packed.segments)
+
+
 class Core(Hooks):
     _packed: Packed | None  # None until the view that tensordict made is read back
     _single: bool  # one graph, with batch_size []
     _view: TensorDictView | None
     _shifted: Derived  # each index as it was handed out
     _selector: Any
+    _built: tuple[Key, Any, list[Any]] | None = None  # the list or dict that was read last, and its entries then
 
     @classmethod
     def _of(cls: type[Self], packed: Packed | None, single: bool = False) -> Self:
@@ -52,7 +67,26 @@ class Core(Hooks):
             self._refuse_writes(packed)
         return packed
 
+    def _watched(self, key: Key, value: list[Any] | dict[Any, Any]) -> Any:
+        """`value`, which was built for this read. The next operation raises if it was written to."""
+        if not torch.compiler.is_compiling():
+            self.__dict__["_built"] = key, value, _entries_of(value)
+        return value
+
+    def _stop_watching(self, value: Any) -> None:
+        """A changed list or dict that is assigned is not lost."""
+        if self._built is not None and self._built[1] is value:
+            self.__dict__["_built"] = None
+
     def _refuse_writes(self, packed: Packed) -> None:
+        if self._built is not None:
+            field, value, then = self._built
+            self.__dict__["_built"] = None
+            if len(now := _entries_of(value)) != len(then) or not all(map(operator.is_, now, then)):
+                raise RuntimeError(
+                    f"{field_name(field)} was changed in place. It is built at each read, so the change has not "
+                    f"reached the batch. Assign instead: batch.{field[1]} = new_value; or change a copy of it."
+                )
         if self._shifted and (key := self._shifted.pop_written()):
             raise RuntimeError(
                 f"{field_name(key)} was changed in place. It is a shifted copy, so the change has not reached "
@@ -97,7 +131,7 @@ class Core(Hooks):
             return shift(column, role, packed.segments)
         if role.set in packed.schema.unseen:
             self._store(packed.with_unseen(packed.schema.unseen - {role.set}))
-        return self._shifted.fetch(key, _sources(packed, key), lambda: shift(column, role, packed.segments))
+        return self._shifted.fetch(key, _sources(packed, key), lambda: _checked_shift(packed, key))
 
     def _entries(self, *names: str) -> Any:
         packed = self._current()

@@ -33,7 +33,8 @@ class FieldAccess(Core):
         if name in DERIVED:
             return self._derive(packed, store, name)
         if key in packed.columns:
-            return self._value(packed, key)
+            value = self._value(packed, key)
+            return value if self._single or type(value) is not list else self._watched(key, value)
         nested: dict[str, Any] = {}
         for each, role in packed.schema.roles.items():
             if each[:2] == key and role.kind is not FIELD_NOTES:
@@ -44,7 +45,7 @@ class FieldAccess(Core):
                 return {each: self._read(each, name) for each in self._types() if own_set(each)[0] == level}
             column = packed.columns.get((store, WIDTHS[name]))
             return 0 if column is None else 1 if column.ndim == 1 else column.shape[-1]
-        return nested.get(name, MISSING)
+        return self._watched(key, nested[name]) if nested else MISSING
 
     def _value(self, packed: Packed, key: Key) -> Any:
         role, column = packed.schema.roles[key], packed.columns[key]
@@ -111,6 +112,7 @@ class FieldAccess(Core):
             self._assign_one((None, name), value, None)
 
     def _assign_one(self, key: Key, value: Any, field: Field | None) -> None:
+        self._stop_watching(value)
         plain = field is None and key not in self._shifted
         if plain and (packed := replace_values(self._current(), key, value)) is not None:
             self._replace(packed)
@@ -206,6 +208,7 @@ class FieldAccess(Core):
 
     def _assign(self, given: Mapping[Key, tuple[Any, Field | None]]) -> None:
         for key, (value, _) in given.items():
+            self._stop_watching(value)
             if key in self._shifted and self._shifted[key].value is value:
                 del self._shifted[key]  # `batch.edge_index += 1` writes in place, and then assigns
         packed, entries = self._current(), {}

@@ -25,12 +25,12 @@ from tdgraph.internals.tensordict import KeepsOverrides
 from tdgraph.ops.segments import Segments
 from tdgraph.packed.edit import refuse_unseen_order
 from tdgraph.packed.field import Field, Fields
-from tdgraph.packed.indices import check_indices, flatten
+from tdgraph.packed.indices import check_indices, flatten, named_indices
 from tdgraph.packed.keys import GRAPH, Key, SetKey, field_name, set_name, steps
 from tdgraph.packed.memory import compact
 from tdgraph.packed.model import Packed
 from tdgraph.packed.pad import Padding, Size, pad
-from tdgraph.packed.put import checked_ids, put
+from tdgraph.packed.put import checked_ids, put, refuse_transformed
 from tdgraph.packed.roles import check_named, named_set
 from tdgraph.packed.subgraph import as_mask, keep_rows
 from tdgraph.pyg.read import only_nodes
@@ -112,7 +112,7 @@ class GraphBatch(TensorLike, TensorClass, metaclass=KeepsOverrides, entries=ENTR
         Args:
             data_class: the subclass of `Data` or `HeteroData` that the graphs had. No file can make it be imported.
         """
-        packed, saved = disk_read.load(folder_of(path, to_read=True), data_class)
+        packed, saved = disk_read.load(folder_of(path), data_class)
         return cls._of(packed, saved.single)
 
     @classmethod
@@ -129,7 +129,7 @@ class GraphBatch(TensorLike, TensorClass, metaclass=KeepsOverrides, entries=ENTR
 
     def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
         """Write the graphs to the directory `path`, whole or not at all. `overwrite` may replace a data set there."""
-        disk_write.save(self._current(), self._single, folder_of(path, to_read=False), overwrite)
+        disk_write.save(self._current(), self._single, folder_of(path), overwrite)
 
     def memmap(
         self,
@@ -174,6 +174,7 @@ class GraphBatch(TensorLike, TensorClass, metaclass=KeepsOverrides, entries=ENTR
         warn_unknown(follow, {key[1] for key in packed.schema.roles})
         if self._single:
             return to_graphs(packed.updated(without=[key for key in packed.schema.roles if key[1] in exclude]))[0]
+        check_indices(packed, [key for key in named_indices(packed) if key[1] not in exclude])
         return BatchWriter(packed.schema, follow, exclude)(flatten(packed))
 
     def to_data_list(self) -> list[Any]:
@@ -237,16 +238,20 @@ class GraphBatch(TensorLike, TensorClass, metaclass=KeepsOverrides, entries=ENTR
         _expect_rows(values, len(rows), GRAPH)
         return ops.segment_broadcast(values, rows.ptr, rows.total)
 
-    def put(self, ids: Any, name: Any, values: Tensor) -> None:
+    def put(self, ids: Any, name: Any, values: Tensor, *, as_stored: bool = False) -> None:
         """Overwrite a field of the graphs `ids` in place. Views see it, and a loaded data set's files do not.
 
         Args:
             ids: distinct positions, such as the `graph_id` of a loader's batch.
             values: that field as a batch of those graphs has it.
+            as_stored: the values have the order and the meaning of the stored ones, though a loader transforms
+                the graphs.
         """
-        packed = self._graphs("put")
+        packed, key = self._graphs("put"), self._tensor_key(name)
+        if not as_stored:
+            refuse_transformed(self, [packed], ids, key)
         ids = checked_ids(ids, len(packed))
-        put([packed], ids, ids, self._tensor_key(name), values)
+        put([packed], ids, ids, key, values)
 
     def subgraph(self, node_mask: Any) -> GraphBatch:
         """The same graphs with only these nodes and the edges among them. Every index is renumbered.
@@ -283,7 +288,9 @@ class GraphBatch(TensorLike, TensorClass, metaclass=KeepsOverrides, entries=ENTR
             graphs: more than the batch has, if anything else is padded. One more by default.
             sets: the sizes of further sets, by name.
         """
-        return self._of(pad(self._current(), Padding(nodes, edges, graphs, sets)))
+        packed, padding = self._current(), Padding(nodes, edges, graphs, sets)
+        padding.refuse_doubts(packed)
+        return self._of(pad(packed, padding))
 
     def validate(self) -> bool:
         """Raise for the first field that does not fit its graphs, naming it and the graph. Else return True."""

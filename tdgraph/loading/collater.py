@@ -21,11 +21,12 @@ from tdgraph.loading.packed_batch import PackedBatch
 from tdgraph.loading.transformed import Group, Untransformed
 from tdgraph.ops.segments import send
 from tdgraph.packed.field import Fields
-from tdgraph.packed.indices import check_indices, shift_all
-from tdgraph.packed.keys import Key, Store
+from tdgraph.packed.indices import check_indices, named_indices, shift_all
+from tdgraph.packed.keys import Store
 from tdgraph.packed.model import Flat, Packed, Schema
 from tdgraph.packed.pad import Padding, pad
 from tdgraph.packed.select import narrow
+from tdgraph.pyg.levels import Levels, learn
 from tdgraph.pyg.read import is_one_graph
 from tdgraph.pyg.read_graphs import as_graph, read_graphs
 from tdgraph.pyg.rules import Unsupported
@@ -65,6 +66,7 @@ class Collater:
         has_device: batches go to a device, so transforms wait for that move.
         has_steps: `deliver` will be given transforms, so padding and shifting wait for those.
         with_ids: the loader's argument.
+        levels: what earlier batches of separate graphs have shown, for one whose own sizes do not tell.
     """
 
     has_device = has_steps = with_ids = False
@@ -78,13 +80,13 @@ class Collater:
         padding: Padding | None,
     ) -> None:
         self.follow, self.exclude, self.flat, self.fields, self.padding = follow, exclude, flat, fields, padding
-        self.warned: set[Key] = set()
+        self.levels: Levels = {}
         self._by_pyg = PygCollater(None, list(follow), list(exclude))
         self._writer: BatchWriter | None = None
         self._followed: set[str] | None = set()  # the names seen in the first batch; then None
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__.update(state, _writer=None)
+        self.__dict__.update(state, _writer=None, levels={})
 
     def __call__(self, samples: Sequence[Any]) -> Any:
         return self.deliver(self.pack(samples), None)
@@ -123,7 +125,7 @@ class Collater:
         if unusual and as_pyg and all(issubclass(kind, BaseData) for kind in kinds):
             return self._by_pyg(graphs)
         if any(issubclass(kind, (Batch, GraphBatch)) for kind in kinds):
-            packed = read_any(graphs, self.fields)[0].with_unseen(())
+            packed = read_any(graphs, self.fields)[0].with_unseen(()).with_infos(())
             packed = packed.updated(without=[key for key in packed.schema.roles if key[1] in self.exclude])
         else:
             if unusual:
@@ -134,7 +136,8 @@ class Collater:
                 if as_pyg:
                     return self._by_pyg(graphs)
                 raise
-            check_indices(packed, None, self.warned, numbers)
+            check_indices(packed, numbers=numbers)
+            packed = learn(packed, self.levels)
         if self.has_steps:
             whole = range(len(packed))
             given = numbers if numbers is not None and len(numbers) == len(packed) else whole
@@ -150,9 +153,9 @@ class Collater:
         if steps:
             with numbered(batch.numbers):
                 packed = run_steps(packed, steps).with_unseen(())
-        doubtful = [key for key, role in packed.schema.roles.items() if role.bounds == "warning"]
+        doubtful = named_indices(packed)
         if doubtful and self.flat and packed.device.type == "cpu":
-            check_indices(packed, doubtful, self.warned, batch.numbers)
+            check_indices(packed, doubtful, numbers=batch.numbers)
         done = self._complete(packed)
         return done if batch.ids is None else ids.identified(done, batch.ids, self.padding is not None)
 

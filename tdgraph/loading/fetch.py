@@ -40,8 +40,10 @@ class Gather:
         self.numbers, self.padding, self.collater = source.numbers, collater.padding, collater
         self.chains, self.chain_of = source.chains or [[]] * collater.has_steps, source.chain_of
         self.count = sum(map(len, source.parts)) if source.numbers is None else len(source.numbers)
-        self.selector = Selector(source.parts, collater.flat and not self.chains, collater.warned)
+        self.selector = Selector(source.parts, collater.flat and not self.chains)
         self.numbered = collater.numbered(source.parts[0])
+        if self.padding is not None and not self.chains:
+            self.padding.refuse_doubts(max(source.parts, key=len))
         if len(source.parts) > 1 and not self.selector.is_compiled:
             raise NotPacked("the joined data sets differ in the type, shape or device of a field")
 
@@ -100,7 +102,9 @@ class Fetcher:
         items, collater = list(items) if type(items) is Run else items, cast(Collater, self.collate)
         if not self.has_batch_steps:
             samples = fetch_samples(self.dataset, items)
-        elif isinstance(samples := fetch_untransformed(self.dataset, list(items), collater.fields), Untransformed):
+        elif isinstance(
+            samples := fetch_untransformed(self.dataset, list(items), collater.fields, collater.levels), Untransformed
+        ):
             return collater.transform(samples)
         return self.collate.pack(samples, list(items)) if isinstance(self.collate, Collater) else self.collate(samples)
 

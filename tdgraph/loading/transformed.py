@@ -20,6 +20,7 @@ from tdgraph.packed.keys import SetKey
 from tdgraph.packed.model import Packed
 from tdgraph.packed.select import select
 from tdgraph.pyg.chains import PackedStep, split_chain, steps_of, takes_batches
+from tdgraph.pyg.levels import Levels, learn
 from tdgraph.pyg.read import is_one_graph, overrides
 from tdgraph.pyg.read_graphs import read_graphs
 from tdgraph.transforms.base import run_steps
@@ -98,7 +99,9 @@ def has_batch_steps(dataset: Any) -> bool:
     return any(isinstance(step, PackedStep) for step in steps_of(transform_of(dataset)))
 
 
-def fetch_untransformed(dataset: Any, items: Sequence[int], fields: Fields | None) -> Untransformed | list[Any]:
+def fetch_untransformed(
+    dataset: Any, items: Sequence[int], fields: Fields | None, levels: Levels
+) -> Untransformed | list[Any]:
     """Samples one by one, each with the start of its transform. Those that cannot be packed yet get the rest too."""
     samples, chains = [], {}
     groups: dict[int, tuple[list[Any], list[int]]] = {}
@@ -115,7 +118,7 @@ def fetch_untransformed(dataset: Any, items: Sequence[int], fields: Fields | Non
     if groups.keys() == {0}:
         return samples
     try:
-        packed = [_pack([samples[at] for at in places], fields) for _, places in groups.values()]
+        packed = [learn(_pack([samples[at] for at in places], fields), levels) for _, places in groups.values()]
     except ValueError:
         for steps, places in groups.values():
             for at in places:
@@ -123,7 +126,7 @@ def fetch_untransformed(dataset: Any, items: Sequence[int], fields: Fields | Non
                     samples[at] = Compose(steps)(samples[at]) if steps else samples[at]
         return samples
     for each, (_, places) in zip(packed, groups.values()):
-        check_indices(each, _bounded(each), None, [items[at] for at in places])
+        check_indices(each, _bounded(each), numbers=[items[at] for at in places])
     return Untransformed(
         [Group(PackedBatch(each, None), *group) for each, group in zip(packed, groups.values())], items
     )

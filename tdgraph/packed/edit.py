@@ -12,7 +12,7 @@ from torch import Tensor
 
 from tdgraph.ops.segments import Segments, offsets_of
 from tdgraph.packed.field import Field, level_set, target_sets
-from tdgraph.packed.guesses import lists_rows, undecided, warn_if_fixed_shape, warn_of_level, warn_once
+from tdgraph.packed.guesses import has_rivals, keeps_values, may_be_graph_level, refuse_doubts, undecided
 from tdgraph.packed.indices import as_integers, check_indices, group_rows, outside_graph, renumbered, unshift
 from tdgraph.packed.keys import GRAPH, NOTES, Key, SetKey, Store, field_name, own_set, set_name
 from tdgraph.packed.kinds import OBJECTS, ROWS, objects
@@ -97,7 +97,7 @@ def _assign_tensor(
     if role.set not in packed.segments:
         packed = packed.updated(segments={role.set: _sizes(packed, even_lengths(value.shape[role.dim], len(packed)))})
     if role.guessed and not role.points_to:
-        _warn_of_moves(before, packed, key, role, orders)
+        role = _checked_guess(before, packed, key, value, role, orders)
     if (order := orders.get(role.set)) is not None:
         value = value.index_select(role.dim, order)
     elif role.set in unseen and role.set not in orders:
@@ -108,20 +108,25 @@ def _assign_tensor(
     return packed
 
 
-def _warn_of_moves(
-    before: Packed, packed: Packed, key: Key, role: Role, orders: Mapping[SetKey, Tensor | None]
-) -> None:
-    """Warn if a new value of a guessed field would lie elsewhere under another guess."""
-
-    def has_moved(set_key: SetKey) -> bool:
-        if set_key not in orders:
-            return set_key in before.schema.unseen
-        return orders[set_key] is not None or packed.segments[set_key] is not before.segments.get(set_key)
-
-    if role.alternatives and any(map(has_moved, (role.set, *role.alternatives))):
-        warn_of_level(before.schema, key, role.set, role.alternatives[0][0])
-    elif key in before.columns and has_moved(role.set):
-        warn_if_fixed_shape(before, key)
+def _checked_guess(
+    before: Packed, packed: Packed, key: Key, value: Tensor, role: Role, orders: Mapping[SetKey, Tensor | None]
+) -> Role:
+    """`role`, less the guesses that a new value refutes. Raise if it would lie elsewhere under one of the others."""
+    rows, lengths = value.shape[role.dim], packed.lengths(role.set)
+    stays = keeps_values(value, role.dim, orders.get(role.set)) if role.alternatives or not role.varies else True
+    rivals = [rival for rival in role.alternatives if packed.segments[rival].total == rows and has_rivals(key, role)]
+    for rival in rivals:
+        if not (stays and same(packed.lengths(rival), lengths) and keeps_values(value, role.dim, orders.get(rival))):
+            raise undecided(key, role)
+        if rival in before.schema.unseen and rival not in orders:
+            refuse_unseen_order(field_name(key), value.movedim(role.dim, 0), rival)
+    if key in before.columns and role.set in orders and may_be_graph_level(before, key):
+        old = before.lengths(before.schema.roles[key].set)
+        if old.sum() != rows:
+            role = role._replace(varies=True)
+        elif not (stays and same(old, lengths)):
+            raise undecided(key, role._replace(alternatives=(GRAPH,)))
+    return role._replace(alternatives=tuple(rivals))
 
 
 def _in_order(roles: Mapping[Key, Role | None]) -> list[Key]:
@@ -269,9 +274,9 @@ def _regroup(packed: Packed, key: Key, value: Tensor, role: Role) -> tuple[Packe
     if role.set in packed.segments and order is None and same(lengths, packed.lengths(role.set)):
         return packed, None
     members = [other for other, each in roles.items() if each.set == role.set and other in packed.tensors()]
+    if role.set in packed.segments:
+        packed = refuse_doubts(packed, {role.set}, order if same(lengths, packed.lengths(role.set)) else None)
     for other, each in roles.items():
-        if role.set in each.alternatives or (other in members and each.alternatives):
-            raise undecided(other, each)
         if role.set in each.points_to or (other in members and each.points_to):
             raise ValueError(
                 f"{field_name(other)} depends on the old {set_name(role.set)}, which {field_name(key)} replaces. "
@@ -282,16 +287,6 @@ def _regroup(packed: Packed, key: Key, value: Tensor, role: Role) -> tuple[Packe
             f"{field_name(key)} has {rows} {set_name(role.set)}, but {', '.join(map(field_name, members))} has "
             f"{packed.segments[role.set].total}. Give them all to set_fields() at once, or delete those first."
         )
-    for other in roles:
-        if other in members:
-            warn_if_fixed_shape(packed, other)
-        elif role.set in packed.segments and lists_rows(packed, other, [role.set]):
-            warn_once(
-                packed.schema,
-                other,
-                f"{field_name(other)} has an entry for each of the old {set_name(role.set)}, but is no tensor, so it "
-                f"does not follow {field_name(key)}. Make it a tensor, or declare it Field('graph').",
-            )
     moved = {} if order is None else {k: packed.columns[k].index_select(roles[k].dim, order) for k in members}
     notes = [(*other, NOTES) for other in members]
     return packed.updated(columns=moved, segments={role.set: _sizes(packed, lengths)}, without=notes), order

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -12,6 +11,7 @@ from torch import Tensor
 
 from tdgraph import kernels
 from tdgraph.ops.segments import Segments, copy_of, host_offsets
+from tdgraph.packed.guesses import only_named_an_index
 from tdgraph.packed.keys import Key, SetKey, field_name, set_name
 from tdgraph.packed.model import Flat, Packed, Role
 
@@ -110,43 +110,37 @@ def outside_graph(values: Tensor, role: Role, segments: Mapping[SetKey, Segments
     return values >= limits if role.bounds == "markers" else (values >= limits) | (values < 0)
 
 
-def check_indices(
-    packed: Packed,
-    keys: Iterable[Key] | None = None,
-    warned: set[Key] | None = None,
-    numbers: Sequence[int] | None = None,
-) -> None:
-    """Raise for an index that leaves its graph, and warn of a guessed one that is probably no index.
+def check_indices(packed: Packed, keys: Iterable[Key] | None = None, *, numbers: Sequence[int] | None = None) -> None:
+    """Raise for an index that leaves its graph, and for a field that would be shifted but can be no index.
 
     Args:
         keys: the fields to check; all by default.
-        warned: the fields that need no more warnings. It is added to.
         numbers: what messages call each graph, if not by its position.
     """
-    warned = set() if warned is None else warned
     for key in packed.columns if keys is None else keys:
         role, values = packed.schema.roles[key], packed.columns[key]
-        if not role.bounds or key in warned or values.is_meta:
+        if not role.bounds or values.is_meta or (role.bounds == "warning" and len(packed) < 2):
             continue
         vectors = kernel_vectors(values, role, packed.segments)
         if vectors is not None and all(kernels.on_host("index").vector_fits(*vector) for vector in vectors):
             continue
         if role.bounds != "warning":
             _refuse_outside(key, values, role, outside_graph(values, role, packed.segments), packed.segments, numbers)
-            continue
-        if values.is_floating_point() or values.is_complex() or values.dtype is torch.bool:
-            fault = f"{field_name(key)} has the type {values.dtype}"
-        else:
-            fault = _first_outside(
-                key, values, role, outside_graph(values, role, packed.segments), packed.segments, numbers
-            )
-        if fault:
-            warned.add(key)
-            warnings.warn(
-                f"{fault}, so it may be no index. For its name, PyG adds the number of earlier nodes to it, and so "
-                f"does tdgraph. Declare what it is with fields={{{key[1]!r}: Field(...)}}.",
-                stacklevel=2,
-            )
+        elif fault := why_no_index(packed, key, numbers):
+            raise only_named_an_index(key, role, f"{fault}, and would have the number of earlier nodes added to it")
+
+
+def why_no_index(packed: Packed, key: Key, numbers: Sequence[int] | None = None) -> str:
+    """What shows that a field is no index into the sets that its name suggests, or ""."""
+    role, values = packed.schema.roles[key], packed.columns[key]
+    if values.numel() and (values.is_floating_point() or values.is_complex() or values.dtype is torch.bool):
+        return f"{field_name(key)} has the type {values.dtype}"
+    return _first_outside(key, values, role, outside_graph(values, role, packed.segments), packed.segments, numbers)
+
+
+def named_indices(packed: Packed) -> list[Key]:
+    """The fields that only their names make indices."""
+    return [key for key, role in packed.schema.roles.items() if role.bounds == "warning"]
 
 
 def _refuse_outside(

@@ -14,7 +14,7 @@ from tdgraph.packed.indices import check_indices
 from tdgraph.packed.keys import GRAPH, NOTES, Key, SetKey, field_name, own_set
 from tdgraph.packed.kinds import FIELD_NOTES, NUMBERS, ROWS, SPARSE, objects
 from tdgraph.packed.model import Packed, Role, Schema
-from tdgraph.packed.roles import MAIN_LEVELS, Draft, decide
+from tdgraph.packed.roles import MAIN_LEVELS, Draft, decide, is_constant
 
 
 def has_exact_numbers(schema: Schema, key: Key) -> bool:
@@ -33,10 +33,15 @@ def cat(parts: Sequence[Packed], numbers: list[int] | None = None) -> Packed:
         columns[key] = roles[key].kind.join(key, pieces, roles[key].dim, numbers, (*key, NOTES) in roles)
     segments = {key: Segments(offsets_of(_lengths(parts, key)), first.device) for key in first.segments}
     joined = Packed(first.schema, segments, columns)
+    varying = {}
     for key, role in first.schema.roles.items():
         # One part's declaration makes an index of the others' values too.
         if role.bounds == "markers" and not all(part.schema.roles.get(key, role).declared for part in given):
             check_indices(joined, [key])
+        elif role.guessed and not role.varies and role.set != GRAPH and not is_constant(joined.lengths(role.set)):
+            varying[key] = role._replace(varies=True)
+    joined = joined.updated(varying) if varying else joined
+    joined = joined.with_infos(info for part in given for info in part.schema.infos)
     return joined.with_unseen(key for part in given for key in part.schema.unseen)
 
 

@@ -216,12 +216,12 @@ class _Notes(Kind):
 
 
 class _Count(Kind):
-    """`num_nodes`, which the sizes of the nodes hold."""
+    """`num_nodes`, which the sizes of the nodes hold. After `ToDense`, its notes are the sizes without padding."""
 
     name, has_column, is_field = "count", False, False
 
     def split(self, column: None, dim: int, lengths: np.ndarray, notes: Any) -> Sequence[Any]:
-        return lengths.tolist()
+        return (lengths if notes is None else notes).tolist()
 
 
 ROWS, STACKED, NUMBERS, OBJECTS, SPARSE = _Rows(), _Stacked(), _Numbers(), Kind(), _Sparse()

@@ -39,7 +39,8 @@ class Role(NamedTuple):
         points_to: for an index, the set that it counts in; or one for each slice of its other dimension.
         shift_shape: the shape of one graph's increment, as PyG's `__inc__` gives it.
         bounds: what an index outside its graph means. "error"; "markers": an error unless negative;
-            "warning": the field may be no index; "": nothing, since its class chose the increment.
+            "warning": only its name makes it an index, so an error once it is shifted;
+            "": nothing, since its class chose the increment.
         declared: the user gave the set.
         guessed: the set was chosen by the number of rows alone.
         alternatives: other sets that would have fitted that guess, or that of `points_to`.
@@ -69,7 +70,7 @@ class Schema:
 
     Attributes:
         unseen: the sets whose rows were regrouped by graph, into an order that the user has not looked at since.
-        warned: the guesses that the user was told of. Schemas that derive from this one share it.
+        infos: the `info` of each data set that these graphs came from. Saving merges them.
     """
 
     data_class: type
@@ -77,10 +78,10 @@ class Schema:
     roles: dict[Key, Role]
     heterogeneous: bool = False
     unseen: frozenset[SetKey] = dataclasses.field(default=frozenset(), compare=False)
-    warned: set[Key] = dataclasses.field(default_factory=set, compare=False)
+    infos: tuple[Mapping[Any, Any], ...] = dataclasses.field(default=(), compare=False, repr=False)
 
     def with_roles(self, roles: dict[Key, Role]) -> Schema:
-        return Schema(self.data_class, self.stores, roles, self.heterogeneous, self.unseen, self.warned)
+        return Schema(self.data_class, self.stores, roles, self.heterogeneous, self.unseen, self.infos)
 
     def __getstate__(self) -> dict[str, Any]:
         """A pickle has each role as a tuple in the order above, with its kind by name."""
@@ -89,7 +90,7 @@ class Schema:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         roles = {key: role._replace(kind=kind_named(role.kind)) for key, role in state["roles"].items()}
-        self.__dict__.update(state, roles=roles, warned=set())
+        self.__dict__.update(state, roles=roles)
 
     def __deepcopy__(self, memo: Any) -> Schema:
         return self
@@ -126,6 +127,12 @@ class Packed:
         if (unseen := frozenset(unseen)) == self.schema.unseen:
             return self
         return Packed(dataclasses.replace(self.schema, unseen=unseen), self.segments, self.columns)
+
+    def with_infos(self, infos: Iterable[Mapping[Any, Any]]) -> Packed:
+        distinct = tuple({id(info): info for info in infos if info}.values())
+        if not distinct and not self.schema.infos:
+            return self
+        return Packed(dataclasses.replace(self.schema, infos=distinct), self.segments, self.columns)
 
     def updated(
         self,

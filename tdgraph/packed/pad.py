@@ -11,11 +11,11 @@ import numpy as np
 from torch import Tensor
 
 from tdgraph.ops.segments import Segments, host_offsets, offsets_of, upload
-from tdgraph.packed.guesses import undecided
+from tdgraph.packed.guesses import has_rivals, may_be_graph_level, undecided
 from tdgraph.packed.keys import GRAPH, Key, SetKey, field_name, set_name
 from tdgraph.packed.kinds import FIELD_NOTES
 from tdgraph.packed.model import Packed, Role, Schema
-from tdgraph.packed.roles import same
+from tdgraph.packed.roles import MAIN_LEVELS, same
 
 Size = int | Mapping[Any, int] | None
 
@@ -24,6 +24,7 @@ class Padding:
     """The sizes to pad to. A size for nodes or edges is one for every type, or a dict by type.
 
     The first padding graph takes the padding rows, and any others are as small as their indices allow.
+    A value that has one shape in all graphs, such as a cell, has it in the padding graphs too.
     """
 
     def __init__(
@@ -36,6 +37,15 @@ class Padding:
                     raise ValueError(f"The size to pad {set_name((level, None))} to must be a count, not {each!r}")
         self._sets: dict[Key, tuple[SetKey, ...]] = {}  # of each field, and those that it points to
         self._schemas: tuple[Schema, Schema] | None = None
+
+    def refuse_doubts(self, packed: Packed) -> None:
+        """Raise for a field that would get other rows if it belonged to the graphs, or if it did not."""
+        padded = {level for level, size in self.sizes.items() if size is not None} - {"graph"}
+        for key, role in packed.schema.roles.items():
+            if has_rivals(key, role) and any(level in padded for level, _ in (role.set, *role.alternatives)):
+                raise undecided(key, role)
+            if role.set[0] in padded and role.set[0] in MAIN_LEVELS and may_be_graph_level(packed, key):
+                raise undecided(key, role._replace(alternatives=(GRAPH,)))
 
     def as_before(self, packed: Packed) -> Packed:
         """`packed` with each guessed field in the set that it had in earlier batches, so that its shape holds."""
@@ -52,7 +62,10 @@ class Padding:
                     raise undecided(key, role._replace(guessed=True, set=found, alternatives=(then,)))
             if len(before) == len(now):
                 roles[key] = role._replace(set=before[0], points_to=before[1:], alternatives=())
-        return packed.updated(roles, segments=segments)
+        result = packed.updated(roles, segments=segments)
+        if len(result) > 1:  # one graph's guesses are put to the test by the batches that follow
+            self.refuse_doubts(result)
+        return result
 
     def _targets(self, sets: Mapping[SetKey, int]) -> dict[SetKey, int]:
         targets: dict[SetKey, int] = {}
@@ -88,6 +101,9 @@ class Padding:
                 )
             lengths[key][:1] = size - totals[key]
         lengths[GRAPH][:] = 1
+        for key, total in totals.items():
+            if key[0] not in MAIN_LEVELS and key not in targets and _has_one_size(schema, key, total, totals[GRAPH]):
+                lengths[key][:] = total // totals[GRAPH]
         links = [(key, role.set, target) for key, role in schema.roles.items() for target in role.points_to]
         for _ in links:  # a new row may itself be an index that needs a row
             settled = True
@@ -139,6 +155,14 @@ class Padding:
             if key in roles:
                 raise ValueError(f"The batch already has {field_name(key)}, which padding would replace")
         return packed.updated(masks, without=[key for key, role in roles.items() if role.kind is FIELD_NOTES]).schema
+
+
+def _has_one_size(schema: Schema, set_key: SetKey, rows: int, graphs: int) -> bool:
+    """Whether a further set only holds the rows of a vector or a matrix that each graph has."""
+    users = [role for role in schema.roles.values() if set_key in (role.set, *role.points_to)]
+    return (
+        graphs > 0 and not rows % graphs and all(role.guessed and not (role.varies or role.points_to) for role in users)
+    )
 
 
 def _spread(column: Tensor, role: Role, packed: Packed, count: int, flat: bool) -> None:

@@ -15,6 +15,7 @@ from tdgraph.packed.model import Packed, Role, Schema
 NODE_NAMES = frozenset({"x", "feat", "pos", "batch", "node_type", "n_id", "tf"})
 EDGE_NAMES = frozenset({"edge_index", "edge_weight", "edge_attr", "edge_type", "e_id"})
 MAIN_LEVELS = ("node", "edge", "graph")
+LABEL: Key = (None, "y")
 
 # Names that only settle a tie: those of the nodes, those of the edges, and those of a graph, with their shapes.
 USUAL_LEVELS = {
@@ -24,9 +25,9 @@ USUAL_LEVELS = {
     **dict.fromkeys(("dist", "distance", "distances", "shifts", "unit_shifts", "cell_offsets"), "edge"),
 }
 USUAL_SHAPES = {
-    **dict.fromkeys(("cell", "lattice", "stress", "virial", "virials"), ((3, 3), (3,), (6,), (9,))),
+    **dict.fromkeys(("cell", "lattice", "stress", "virial", "virials"), ((3, 3), (2, 2), (3,), (6,), (9,))),
     **dict.fromkeys(("pbc", "dipole"), ((3,),)),
-    "energy": (),
+    **dict.fromkeys(("energy", "y"), ()),
 }
 
 Lengths = dict[SetKey, np.ndarray]
@@ -59,6 +60,8 @@ def is_constant(lengths: np.ndarray) -> bool:
 
 def usual_level(key: Key, lengths: np.ndarray | None, row_shape: Sequence[int]) -> str:
     """The level that a well-known name suggests for a field with these rows in each graph, or ""."""
+    if key[-1] == "y" and key != LABEL:  # that of a node type or an edge type
+        return ""
     if key[-1] in USUAL_SHAPES and lengths is not None and len(lengths) and is_constant(lengths):
         return "graph" if lengths[0] == 1 or (lengths[0], *row_shape) in USUAL_SHAPES[key[-1]] else ""
     return USUAL_LEVELS.get(key[-1], "")

@@ -67,15 +67,14 @@ class Selector:
 
     Args:
         flat: give a `Flat`, with the indices checked and shifted, and the nodes' `index` filled in.
-        warned: see `check_indices`.
     """
 
-    def __init__(self, parts: Sequence[Packed], flat: bool = False, warned: set[Key] | None = None) -> None:
-        self.parts, self.flat, self.warned = parts, flat, set() if warned is None else warned
+    def __init__(self, parts: Sequence[Packed], flat: bool = False) -> None:
+        self.parts, self.flat = parts, flat
         self._prepare()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Selector, (self.parts, self.flat, self.warned)
+        return Selector, (self.parts, self.flat)
 
     @property
     def is_compiled(self) -> bool:
@@ -161,7 +160,7 @@ class Selector:
         elif padding is not None:
             local = Selector(self.parts)(index, numbers)
             if self._device.type == "cpu":
-                check_indices(local, None, self.warned, numbers)
+                check_indices(local, numbers=numbers)
             padded = shift_all(pad(local, padding)) if self.flat else pad(local, padding)
             return padded if out is None else _overwrite(out, padded, self.flat)
         else:
@@ -174,9 +173,7 @@ class Selector:
         packed = Packed(schema, segments, columns)
         if suspect:
             numbers = index if numbers is None else numbers
-            check_indices(
-                Selector(self.parts)(index, numbers) if self.flat else packed, self._copied, self.warned, numbers
-            )
+            check_indices(Selector(self.parts)(index, numbers) if self.flat else packed, self._copied, numbers=numbers)
         if padding is not None:
             packed = padding.finish(packed, len(index), self.flat)
         return packed if out is None else _overwrite(out, packed, self.flat)
@@ -203,7 +200,7 @@ class Selector:
                 rows[role.set] = torch.arange(chosen.total, device=self._device) + moves[chosen.index]
             columns[key] = role.kind.select(column, role.dim, rows[role.set])
             if column.is_cpu and (self.flat or role.is_bounded):  # elsewhere the check would wait for the device
-                check_indices(Packed(schema, segments, columns), [key], self.warned, numbers)
+                check_indices(Packed(schema, segments, columns), [key], numbers=numbers)
             if self.flat and role.points_to:
                 columns[key] = shift(columns[key], role, segments)
         return segments, columns, suspect
@@ -227,8 +224,7 @@ class Selector:
         copies, numbered, uploaded, faulty = self._plan.copy(where, ptrs, dtypes, buffers)
         segments = dict(zip(self._sets, map(Segments, ptrs, repeat(self._device), numbered, uploaded)))
         suspect = bool(faulty) and any(
-            faulty >> min(at, 62) & 1 and roles[key].bounds and key not in self.warned
-            for at, key in enumerate(self._copied)
+            faulty >> min(at, 62) & 1 and roles[key].bounds for at, key in enumerate(self._copied)
         )
         return where, segments, dict(zip(self._copied, copies)), suspect
 

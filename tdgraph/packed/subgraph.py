@@ -12,7 +12,7 @@ from torch import Tensor
 from tdgraph import kernels
 from tdgraph.ops.segments import Segments, host_offsets
 from tdgraph.packed.edit import refuse_unseen_order
-from tdgraph.packed.guesses import lists_rows, undecided, warn_if_fixed_shape, warn_if_no_index
+from tdgraph.packed.guesses import declaration, refuse_doubts, refuse_renumbering
 from tdgraph.packed.indices import along_rows, kernel_vectors, outside_graph, shift
 from tdgraph.packed.keys import Key, SetKey, field_name, set_name
 from tdgraph.packed.kinds import SPARSE
@@ -56,15 +56,16 @@ def _compact(mask: Tensor, old: Segments) -> _Kept:
 
 
 def keep_rows(
-    packed: Packed, masks: Mapping[SetKey, Tensor], settle: Callable[[Packed, Set[SetKey]], Packed] | None = None
+    packed: Packed, masks: Mapping[SetKey, Tensor], check: Callable[[Packed, Set[SetKey]], Packed] | None = None
 ) -> Packed:
     """Only the rows in `masks`. An edge or a row of a further set goes when something it points to goes.
 
     Args:
-        settle: deals with the fields that may or may not belong to the sets that are cut. By default they are an error.
+        check: raises for the fields that cannot follow the sets that are cut.
     """
     kept, indices = _follow_indices(packed, masks)
-    packed = (settle or _refuse_doubts)(packed, kept.keys())
+    cut = {key for key, rows in kept.items() if len(rows.rows) < len(rows.mask)}
+    packed = (check or _check_cut)(packed, cut) if cut else packed
     roles = packed.schema.roles
     columns = {}
     for key, old in packed.tensors().items():
@@ -75,8 +76,6 @@ def keep_rows(
             _check_renumbered(packed, key, column)
         if column is not old:
             columns[key] = column
-            if column.shape != old.shape:
-                warn_if_fixed_shape(packed, key)
     return tidy(rebuild(packed, columns, {key: each.offsets for key, each in kept.items()}), packed)
 
 
@@ -146,29 +145,32 @@ def _check_renumbered(packed: Packed, key: Key, column: Tensor) -> None:
     if role.bounds != "markers" and not _leads(key, role) and (column < 0).any():
         raise ValueError(
             f"{field_name(key)} points to {set_name(role.points_to[0])} that would be dropped. Declare it with "
-            f"points_to=, and it gets the marker -1 there."
+            f"points_to=, and it gets the marker -1 there; or with {declaration(key, role.set[0])} if it is no index."
         )
     if role.bounds in ("warning", "") and not torch.equal(column, packed.columns[key]):
-        warn_if_no_index(packed, key)
+        refuse_renumbering(key, role)
 
 
-def _refuse_doubts(packed: Packed, sets: Set[SetKey]) -> Packed:
+def check_change(packed: Packed, sets: Set[SetKey], order: Tensor | None = None) -> Packed:
+    """Raise for a field that cannot follow the rows of `sets`. For `order`, see `refuse_doubts`."""
     for key, role in packed.schema.roles.items():
-        check_named(packed, key, sets)
-        _refuse_doubt(packed, key, role, sets)
-    return packed
+        if role.guessed:
+            check_named(packed, key, sets)
+        elif role.kind is SPARSE and any(level == "node" for level, _ in sets):
+            _refuse_sparse(packed, key)
+    return refuse_doubts(packed, sets, order)
 
 
-def _refuse_doubt(packed: Packed, key: Key, role: Role, sets: Set[SetKey]) -> None:
-    if role.alternatives and not sets.isdisjoint((role.set, *role.points_to, *role.alternatives)):
-        raise undecided(key, role)
-    if role.kind is SPARSE and not role.declared and len(packed) and not isinstance(packed.columns[key][0], Mapping):
-        fault = "is sparse or otherwise no dense tensor"
-    elif lists_rows(packed, key, sets):
-        fault = "is no tensor, but has an entry for each row that is being cut"
-    else:
-        return
-    raise ValueError(
-        f"{field_name(key)} {fault}, so it cannot follow this edit. Make it a dense tensor, delete it, or "
-        f"declare it Field('graph') to keep it as it is."
-    )
+def _check_cut(packed: Packed, sets: Set[SetKey]) -> Packed:
+    for key, role in packed.schema.roles.items():
+        if role.kind is SPARSE:
+            _refuse_sparse(packed, key)
+    return check_change(packed, sets)
+
+
+def _refuse_sparse(packed: Packed, key: Key) -> None:
+    if not packed.schema.roles[key].declared and len(packed) and not isinstance(packed.columns[key][0], Mapping):
+        raise ValueError(
+            f"{field_name(key)} is sparse or otherwise no dense tensor, so it cannot follow this edit. Make it a "
+            f"dense tensor, delete it, or keep it as it is with {declaration(key, 'graph')}."
+        )

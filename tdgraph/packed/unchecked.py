@@ -13,10 +13,12 @@ from torch import Tensor
 
 from tdgraph import kernels
 from tdgraph.ops.segments import Segments
-from tdgraph.packed.keys import NOTES, Key, SetKey
+from tdgraph.packed.keys import NODE, NOTES, Key, SetKey
 from tdgraph.packed.kinds import NODE_COUNT
 from tdgraph.packed.model import Packed, Role
 from tdgraph.packed.roles import MAIN_LEVELS, node_anchor
+
+REAL_NODES: Key = (None, "num_nodes", NOTES)
 
 
 def rebuild(
@@ -34,6 +36,8 @@ def rebuild(
     """
     segments = {key: Segments(each, packed.device) for key, each in (offsets or {}).items()}
     notes = [(*key, NOTES) for key in columns if (*key, NOTES) in packed.columns]
+    if NODE in segments and REAL_NODES in packed.columns:
+        notes.append(REAL_NODES)
     return packed.updated(roles, columns, segments, without=notes)
 
 

@@ -20,6 +20,7 @@ from tdgraph.packed.kinds import FIELD_NOTES, NODE_COUNT
 from tdgraph.packed.model import Packed, Role
 from tdgraph.packed.roles import Draft
 from tdgraph.packed.select import positions, select, wrapped
+from tdgraph.pyg import levels
 from tdgraph.pyg.assemble import assemble
 from tdgraph.pyg.chains import split_chain
 from tdgraph.pyg.read_batch import checked_lengths, read_batch
@@ -142,4 +143,5 @@ def redeclare(packed: Packed, fields: Fields | None) -> Packed:
     nodes = {key: packed.lengths(key) for key in packed.segments if key[0] == "node"}
     result = assemble(packed.schema.data_class, packed.schema.stores, len(packed), drafts, nodes, fields)
     check_indices(result)
-    return result.with_unseen(packed.schema.unseen)
+    result = levels.with_levels(result, levels.levels_of(packed.schema))
+    return result.with_unseen(packed.schema.unseen).with_infos(packed.schema.infos)

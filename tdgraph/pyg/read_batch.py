@@ -19,13 +19,13 @@ from torch_geometric.data import HeteroData
 from tdgraph.internals import pyg
 from tdgraph.ops.segments import Segments, offsets_of
 from tdgraph.packed.field import Field, Fields, declared, level_set, target_sets
-from tdgraph.packed.guesses import warn_of_level
+from tdgraph.packed.guesses import keeps_values, undecided
 from tdgraph.packed.indices import along_rows, as_integers, group_rows, renumbered, unshift
 from tdgraph.packed.keys import GRAPH, NOTES, Key, SetKey, Store, field_name, own_set, rule_name, set_name
 from tdgraph.packed.kinds import FIELD_NOTES, NODE_COUNT, OBJECTS, SPARSE, STACKED, objects, wrapper_notes
 from tdgraph.packed.model import Packed, Role
 from tdgraph.packed.roles import Draft, Lengths, even_lengths, fitting_sets, is_constant, named_set, same, usual_level
-from tdgraph.pyg import rules, sparse
+from tdgraph.pyg import levels, rules, sparse
 from tdgraph.pyg.assemble import assemble
 from tdgraph.pyg.read_storage import leaves
 from tdgraph.pyg.write import Declarations, MarkedIncrements
@@ -68,7 +68,7 @@ class _BatchReader:
         self.orders: dict[SetKey, Tensor] = {}  # for the sets whose rows are not grouped by graph
         self.before: Lengths = {}  # the sizes of sets when the batch was collated
         self.shifted: list[Key] = []  # the fields that still count through the whole batch
-        self.doubts: list[tuple[Key, SetKey, str]] = []  # the fields that moved with a guessed set
+        self.levels = levels.carried(batch)
         dims = batch.__dict__.get("__cat_dim__")
         known = dims.fields if isinstance(dims, Declarations) else {}
         self.fields = {
@@ -107,9 +107,7 @@ class _BatchReader:
         packed = assemble(self.data_class, list(self.stores), self.count, ordered, self.nodes, self.fields)
         roles = packed.schema.roles
         local = {key: unshift(key, packed.columns[key], roles[key], packed.segments) for key in self.shifted}
-        for doubt in self.doubts:
-            warn_of_level(packed.schema, *doubt)
-        return packed.updated(columns=local).with_unseen(self.orders)
+        return levels.with_levels(packed.updated(columns=local), self.levels).with_unseen(self.orders)
 
     def _rank(self, key: Key) -> int:
         named, field = named_set(key, self.heterogeneous), declared(self.fields, key)
@@ -200,6 +198,9 @@ class _BatchReader:
         key, value, dim = draft.key, draft.values, draft.role.dim
         shares = even_lengths(len(value), self.count) if recorded is None else recorded
         usual = "" if field or named or is_index or dim else usual_level(key, shares, value.shape[1:])
+        if key in self.levels and recorded is not None and not (field or named):
+            (level, _), varies, _ = self.levels[key]
+            usual = "graph" if level not in ("node", "edge") else level if varies else usual
         recorded, rows = shares if usual == "graph" else recorded, value.shape[dim]
         if self._fits_named(key, rows, field, named, recorded):
             return named, recorded
@@ -207,7 +208,7 @@ class _BatchReader:
             return None, recorded
         owner = self._guess_set(key, rows, field, recorded, is_index, usual) or (None if named in self.sizes else named)
         if owner in self.sizes and owner != named and owner[0] != usual and recorded is not None:
-            self._note_doubt(key, owner, recorded)
+            self._refuse_doubt(draft, owner, recorded)
         return owner, recorded
 
     def _divide(
@@ -312,13 +313,14 @@ class _BatchReader:
             raise self._no_split(key, f"has {rows} rows, which is the size of no set")
         return fits[0] if fits else None
 
-    def _note_doubt(self, key: Key, owner: SetKey, recorded: np.ndarray) -> None:
-        """A field that was collated with the sizes `recorded` goes with `owner` by a guess."""
-        if owner in self.orders or not same(recorded, self.sizes[owner]):
-            if any(same(recorded, lengths) for each, lengths in self.nodes.items() if each != owner):
-                self.doubts.append((key, owner, "node"))
-            elif is_constant(recorded):
-                self.doubts.append((key, owner, "graph"))
+    def _refuse_doubt(self, draft: Draft, owner: SetKey, recorded: np.ndarray) -> None:
+        """Raise if a field that was collated with the sizes `recorded` would move with `owner` by a mere guess."""
+        rivals = [set_key for set_key, lengths in self.nodes.items() if set_key != owner and same(recorded, lengths)]
+        rivals += [GRAPH] * is_constant(recorded)
+        if rivals and not (
+            same(recorded, self.sizes[owner]) and keeps_values(draft.values, draft.role.dim, self.orders.get(owner))
+        ):
+            raise undecided(draft.key, Role(owner, guessed=True, alternatives=tuple(rivals)))
 
     def _was(self, owner: SetKey, recorded: np.ndarray | None) -> bool:
         return recorded is None or same(recorded, self.before.get(owner, recorded))

@@ -13,7 +13,7 @@ from torch_geometric.data import Data, HeteroData
 from torch_geometric.data.data import BaseData
 
 from tdgraph.internals import pyg
-from tdgraph.packed.field import Fields, declared
+from tdgraph.packed.field import Fields, check_declarations, declared, with_defaults
 from tdgraph.packed.keys import NOTES, Item, Key, Store, field_name, own_set, rule_name
 from tdgraph.packed.kinds import (
     FIELD_NOTES,
@@ -29,7 +29,7 @@ from tdgraph.packed.kinds import (
 from tdgraph.packed.model import Packed, Role
 from tdgraph.packed.roles import Draft, Lengths, node_anchor
 from tdgraph.packed.tensors import concatenate, refuse_rounding, rows_of
-from tdgraph.pyg import rules
+from tdgraph.pyg import levels, rules
 from tdgraph.pyg.assemble import assemble, declares_nodes
 
 
@@ -59,9 +59,14 @@ def read_graphs(
     """A copy of PyG `graphs`, less the fields `exclude`. Messages call the graphs by `numbers`."""
     if not graphs:
         return assemble(Data, [None], 0, [], {}, None)
-    reader = Reader(graphs, fields, numbers)
+    known = levels.carried(graphs[0])
+    all_fields = with_defaults(fields, levels.declared_in(known)) if known else fields
+    reader = Reader(graphs, all_fields, numbers)
     drafts = [draft for store in reader.mappings for draft in reader.read_store(store, exclude)]
-    return assemble(type(graphs[0]), list(reader.mappings), len(graphs), drafts, reader.nodes, fields)
+    if all_fields is not fields:
+        check_declarations(fields, (draft.key for draft in drafts))
+    packed = assemble(type(graphs[0]), list(reader.mappings), len(graphs), drafts, reader.nodes, all_fields)
+    return levels.with_levels(packed, known)
 
 
 class Reader:

@@ -17,8 +17,9 @@ from tdgraph.packed.keys import NODE, Key, SetKey, field_name, own_set, rule_nam
 from tdgraph.packed.kinds import NUMBERS
 from tdgraph.packed.model import Role
 from tdgraph.packed.roles import Draft, Lengths
+from tdgraph.packed.write_through import FieldCopy
 
-DENSE = (Tensor, torch.nn.Parameter)
+DENSE = (Tensor, torch.nn.Parameter, FieldCopy)
 Targets = tuple[SetKey | np.ndarray, ...]
 
 

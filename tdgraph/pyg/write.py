@@ -18,6 +18,7 @@ from tdgraph.packed.indices import unshift
 from tdgraph.packed.keys import NOTES, Item, Key, own_set, rule_name
 from tdgraph.packed.kinds import FIELD_NOTES, STACKED
 from tdgraph.packed.model import Flat, Packed, Role, Schema
+from tdgraph.pyg import levels
 
 _IMPLY_NODES = frozenset({"x", "pos", "batch", "adj", "adj_t", "edge_index", "face"})
 
@@ -73,6 +74,7 @@ class BatchWriter:
         ]
         declared = {key: role for key, role in roles.items() if role.declared and role.kind.is_tensor}
         self._declared = Declarations(schema.data_class, declared) if declared else None
+        self._levels = {key: level for key, level in levels.levels_of(schema).items() if not level[2]}
 
     def __call__(self, flat: Flat) -> Any:
         stores, count, segments, columns = self.schema.stores, len(flat), flat.segments, flat.columns
@@ -109,6 +111,8 @@ class BatchWriter:
         batch = pyg.build_batch(self.schema.data_class, values, count, slices, incs, counts)
         if self._declared:
             batch.__dict__["__cat_dim__"] = self._declared
+        if self._levels:
+            batch.__dict__[levels.ATTRIBUTE] = self._levels
         return batch
 
 
@@ -186,4 +190,8 @@ def to_graphs(packed: Packed) -> list[Any]:
             elif value is not None:
                 mapping[name] = value
     model = pyg.template(schema.data_class)
-    return [pyg.build(schema.data_class, model, dict(zip(mappings, each))) for each in zip(*mappings.values())]
+    graphs = [pyg.build(schema.data_class, model, dict(zip(mappings, each))) for each in zip(*mappings.values())]
+    if known := levels.levels_of(schema):
+        for graph in graphs:
+            graph.__dict__[levels.ATTRIBUTE] = known
+    return graphs

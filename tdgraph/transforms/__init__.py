@@ -15,6 +15,7 @@ from tdgraph.transforms.geometry import (
     Cartesian,
     Center,
     Distance,
+    LinearTransformation,
     NormalizeRotation,
     NormalizeScale,
     Polar,
@@ -22,6 +23,7 @@ from tdgraph.transforms.geometry import (
     RandomJitter,
     RandomRotate,
     RandomScale,
+    RandomShear,
 )
 from tdgraph.transforms.neighbors import KNNGraph, PeriodicGraph, RadiusGraph
 from tdgraph.transforms.orientation import RandomOrientation
@@ -58,6 +60,7 @@ __all__ = [
     "FixedPoints",
     "GCNNorm",
     "KNNGraph",
+    "LinearTransformation",
     "LocalDegreeProfile",
     "MaskFeatures",
     "NormalizeFeatures",
@@ -72,6 +75,7 @@ __all__ = [
     "RandomOrientation",
     "RandomRotate",
     "RandomScale",
+    "RandomShear",
     "RemoveDuplicatedEdges",
     "RemoveIsolatedNodes",
     "RemoveSelfLoops",

@@ -19,10 +19,9 @@ from tdgraph.packed.model import Packed
 from tdgraph.pyg.chains import PackedStep, steps_of, takes_batches
 from tdgraph.transforms.convert import is_single_data, on_each_graph, on_graphs, pack_one, unpack_one
 from tdgraph.transforms.errors import BadGraph, NoBatchedForm
-from tdgraph.transforms.fields import CELL, EDGE_SHIFT, has
-from tdgraph.transforms.rows import leave_label
 
 _PACKAGE = "tdgraph.transforms."
+_SHIFTS = [(None, name) for name in ("edge_shift", "unit_shifts", "cell_offsets")]
 
 
 class BatchTransform(PackedStep, pyg.BaseTransform):  # type: ignore[misc]
@@ -75,11 +74,9 @@ class Builtin(BatchTransform):
     """A transform of this package. `_apply` does its work.
 
     Attributes:
-        _moves_labels: as in PyG, one graph's `y` goes with its edges if it has as many rows.
-        _ignores_shifts: it would spoil periodic edges, by confusing an atom's images or by leaving the cell behind.
+        _ignores_shifts: it would spoil periodic edges, by confusing an atom's images.
     """
 
-    _moves_labels = False
     _ignores_shifts = False
 
     def _apply(self, packed: Packed) -> Packed:
@@ -98,12 +95,12 @@ class Builtin(BatchTransform):
         return self._transform(packed) if self._is_as_shipped() else super()._run(packed)
 
     def _transform(self, packed: Packed) -> Packed:
-        if self._ignores_shifts and has(packed, EDGE_SHIFT) and has(packed, CELL):
-            raise ValueError(
-                f"{type(self).__name__} ignores 'edge_shift' and 'cell', so it would spoil periodic edges. "
-                "PeriodicGraph gives each edge once in each direction, and RandomOrientation turns a periodic system."
-            )
-        packed = packed if self._moves_labels else leave_label(packed)
+        for key in _SHIFTS if self._ignores_shifts else ():
+            if key in packed.columns:
+                raise ValueError(
+                    f"{type(self).__name__} ignores {key[1]!r}, so it would spoil periodic edges. Leave it out: "
+                    "PeriodicGraph gives each edge once in each direction."
+                )
         try:
             return self._apply(packed) if len(packed) else packed
         except BadGraph as error:

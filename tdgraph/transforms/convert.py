@@ -18,6 +18,7 @@ from tdgraph.packed import memory
 from tdgraph.packed.field import Fields, declarations
 from tdgraph.packed.indices import check_indices, flatten
 from tdgraph.packed.model import Packed
+from tdgraph.pyg import levels
 from tdgraph.pyg.read_graphs import as_graph, read_graphs
 from tdgraph.pyg.rules import type_of
 from tdgraph.pyg.write import BatchWriter, to_graphs
@@ -52,13 +53,17 @@ def _pack(graphs: Any, fields: Fields | None) -> Packed:
 
 
 def pack_one(data: Any, fields: Fields | None = None) -> Packed:
-    return _pack([data], fields)
+    packed = _pack([data], fields)
+    return levels.with_levels(packed, levels.levels_in_storage(packed, data))
 
 
 def unpack_one(packed: Packed, like: Any) -> Any:
     """Its one graph, with the class and the private attributes of `like`."""
     (graph,) = to_graphs(packed)
-    return pyg.build(type(like), like, pyg.mappings(graph))
+    result = pyg.build(type(like), like, pyg.mappings(graph))
+    if (known := levels.carried(graph)) or levels.carried(like):
+        result.__dict__[levels.ATTRIBUTE] = known
+    return result
 
 
 def _is_of_the_batch(value: Any) -> bool:
@@ -88,4 +93,4 @@ def on_each_graph(packed: Packed, transform: Callable[[Any], Any]) -> Packed:
             results.append(transform(graph))
         if isinstance(results[-1], (tuple, list)):
             raise TypeError(f"{transform!r} runs on each graph of this batch, so it must return one graph")
-    return read_any(results, declarations(packed.schema))[0] if results else packed
+    return read_any(results, declarations(packed.schema))[0].with_infos(packed.schema.infos) if results else packed

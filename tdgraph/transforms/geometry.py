@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -33,17 +35,37 @@ from tdgraph.transforms.fields import (
     required,
     with_columns,
 )
+from tdgraph.transforms.motion import LinearMap, MovesPositions, by_factors, by_matrices
 from tdgraph.transforms.rows import shuffle_within
 
+_NORMAL = (None, "normal")
 
-def times_matrices(packed: Packed, values: Tensor, set_key: SetKey, matrices: Tensor) -> Tensor:
-    """`values` [rows, ..., D] @ their graph's matrix of `matrices` [B, D, D]. Autocast leaves it exact."""
-    size = matrices.shape[-1]
-    own = broadcast(packed, matrices.to(values.dtype), set_key).view(-1, *[1] * (values.dim() - 2), size, size)
-    result = values[..., :1] * own[..., 0, :]
-    for axis in range(1, size):
-        result = result.addcmul_(values[..., axis : axis + 1], own[..., axis, :])
-    return result
+
+class _Linear(MovesPositions, Replacement):
+    """One of PyG's linear maps of `pos`. It takes PyG's arguments, and the three lists of `RandomOrientation`."""
+
+    def __init__(
+        self,
+        *args: Any,
+        vectors: Iterable[str] = (),
+        tensors: Iterable[str] = (),
+        invariant: Iterable[str] = (),
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(*args, **kwargs)
+        self._list(vectors, tensors, invariant)
+
+    def _by_pyg_is_right(self, data: Any) -> bool:
+        return self._pyg_is_right and all(self._moves_only_pos(store) for store in data.stores)
+
+    def _by_pyg(self, data: Any) -> Any:
+        for store in data.stores:
+            if names := self._known_to_move(store):
+                raise ValueError(
+                    f"{type(self).__name__} cannot move {names[0]!r} with this graph's 'pos', which must be a dense "
+                    "tensor of the shape [nodes, dimensions]. Reshape it, or list that field in invariant=."
+                )
+        return super()._by_pyg(data)
 
 
 def _centred(packed: Packed, pos: Tensor, set_key: SetKey = NODE) -> Tensor:
@@ -67,21 +89,19 @@ class Center(Replacement, pyg.Center):
         )
 
 
-class NormalizeScale(Replacement, pyg.NormalizeScale):
+class NormalizeScale(_Linear, pyg.NormalizeScale):
     """Centres each graph's `pos`, and scales it into (-1, 1)."""
 
-    _ignores_shifts = True
-    _pyg_is_right = True
+    _pyg_is_right = _only_scales = True
 
     def _apply(self, packed: Packed) -> Packed:
         pos = _centred(packed, positions(packed))
-        return rebuild(packed, {POS: pos * (1 / largest(packed, pos.abs(), NODE) * 0.999999)})
+        factors = 1 / pool(packed, pos.abs(), NODE, "max").amax(1, keepdim=True) * 0.999999
+        return self._move(rebuild(packed, {POS: pos}), pos.shape[1], by_factors(factors), None)
 
 
-class NormalizeRotation(Replacement, pyg.NormalizeRotation):
-    """Turns each graph's `pos`, and its `normal`, onto the principal axes."""
-
-    _ignores_shifts = True
+class NormalizeRotation(_Linear, pyg.NormalizeRotation):
+    """Turns each graph's `pos` onto the principal axes."""
 
     def _apply(self, packed: Packed) -> Packed:
         pos, nodes = floating(positions(packed)), packed.segments[NODE]
@@ -100,10 +120,11 @@ class NormalizeRotation(Replacement, pyg.NormalizeRotation):
             axes = axes.flip(2)
         else:  # PyG's order is that of the general solver, whose axes need not be orthogonal
             axes = axes.take_along_dim(torch.linalg.eigvals(spread.detach()).real.argsort().argsort()[:, None], 2)
-        columns = {POS: times_matrices(packed, pos, NODE, axes)}
-        if (normal := optional(packed, (None, "normal"), NODE)) is not None:
-            columns[None, "normal"] = F.normalize(times_matrices(packed, normal, NODE, axes))
-        return rebuild(packed, columns)
+        rotation = by_matrices(axes)
+        result = self._move(packed, pos.shape[1], rotation, rotation)
+        if (normal := optional(result, _NORMAL, NODE)) is None or "normal" in self.invariant:
+            return result
+        return rebuild(result, {_NORMAL: F.normalize(normal)})
 
 
 def _along_edges(packed: Packed, pos: Tensor) -> Tensor:
@@ -160,19 +181,22 @@ class Polar(Replacement, pyg.Polar):
         return with_columns(packed, EDGE_ATTR, torch.cat([length, angle], 1), self.cat, cast=False)
 
 
-class RandomRotate(Replacement, pyg.RandomRotate):
+class RandomRotate(_Linear, pyg.RandomRotate):
     """Turns each graph's `pos` about `axis`, by an angle of its own within `degrees`."""
-
-    _ignores_shifts = True
 
     def _apply(self, packed: Packed) -> Packed:
         pos = floating(positions(packed, widths=(2, 3)))
         angle = _uniform(packed, *self.degrees).to(torch.promote_types(pos.dtype, torch.float32)) * (math.pi / 180)
-        cos, sin = broadcast(packed, torch.stack([angle.cos(), angle.sin()], 1).to(pos.dtype), NODE).unbind(1)
         one, other = (0, 1) if pos.shape[1] == 2 else {0: (1, 2), 1: (2, 0)}.get(self.axis, (0, 1))
-        axes = list(pos.unbind(1))
-        axes[one], axes[other] = axes[one] * cos + axes[other] * sin, axes[other] * cos - axes[one] * sin
-        return rebuild(packed, {POS: torch.stack(axes, 1)})
+
+        def turn(vectors: Tensor, parameters: Tensor) -> Tensor:
+            axes, (cos, sin) = list(vectors.unbind(-1)), parameters.unbind(-1)
+            first, second = axes[one], axes[other]
+            axes[one], axes[other] = (first * cos).addcmul_(second, sin), (second * cos).addcmul_(first, sin, value=-1)
+            return torch.stack(axes, -1)
+
+        rotation = LinearMap(torch.stack([angle.cos(), angle.sin()], 1), turn)
+        return self._move(packed, pos.shape[1], rotation, rotation)
 
 
 class RandomJitter(Replacement, pyg.RandomJitter):
@@ -187,24 +211,60 @@ class RandomJitter(Replacement, pyg.RandomJitter):
         return rebuild(packed, {POS: pos + torch.empty_like(pos).uniform_(-1, 1).mul_(reach)})
 
 
-class RandomFlip(Replacement, pyg.RandomFlip):
+class RandomFlip(_Linear, pyg.RandomFlip):
     """Mirrors each graph's `pos` along `axis`, with the probability `p`."""
-
-    _ignores_shifts = True
 
     def _apply(self, packed: Packed) -> Packed:
         pos = positions(packed)
         signs = pos.new_ones(len(packed), pos.shape[1])
         signs[:, self.axis] -= 2 * (_uniform(packed, 0, 1) < self.p)
-        return rebuild(packed, {POS: pos * broadcast(packed, signs, NODE)})
+        mirroring = by_factors(signs)
+        result = self._move(packed, pos.shape[1], mirroring, mirroring)
+        return result if pos.is_floating_point() else rebuild(result, {POS: result.columns[POS].to(pos.dtype)})
 
 
-class RandomScale(Replacement, pyg.RandomScale):
+class RandomScale(_Linear, pyg.RandomScale):
     """Multiplies each graph's `pos` by a factor of its own within `scales`."""
 
-    _ignores_shifts = True
+    def _apply(self, packed: Packed) -> Packed:
+        factors = _uniform(packed, *self.scales)[:, None]
+        mirroring = by_factors(factors.sign()) if min(self.scales) < 0 else None
+        return self._move(packed, positions(packed).shape[1], by_factors(factors), mirroring)
+
+
+class RandomShear(_Linear, pyg.RandomShear):
+    """Shears each graph's `pos` by factors of its own, of at most `shear`."""
+
+    _pyg_is_right = True
 
     def _apply(self, packed: Packed) -> Packed:
         pos = floating(positions(packed))
-        factors = _uniform(packed, *self.scales).to(pos.dtype)
-        return rebuild(packed, {POS: pos * broadcast(packed, factors[:, None], NODE)})
+        width, dtype = pos.shape[1], torch.promote_types(pos.dtype, torch.float32)
+        matrices = pos.new_empty(len(packed), width, width, dtype=dtype).uniform_(-self.shear, self.shear)
+        matrices.diagonal(0, 1, 2).fill_(1)
+        return self._move(packed, width, by_matrices(matrices), None, by_matrices(torch.linalg.inv_ex(matrices)[0].mT))
+
+
+class LinearTransformation(_Linear, pyg.LinearTransformation):
+    """Multiplies each position by `matrix`."""
+
+    _pyg_is_right = True
+
+    def _apply(self, packed: Packed) -> Packed:
+        stores = [store for store in node_stores(packed) if has(packed, (store, "pos"))]
+        if not stores:
+            return packed
+        width, given = len(self.matrix), [positions(packed, store) for store in stores]
+        if wrong := [pos.shape[1] for pos in given if pos.shape[1] != width]:
+            raise BadGraph(f"'pos' of {{graph}} has {wrong[0]} columns, and the matrix has {width}")
+        matrix = self.matrix.to(packed.device, torch.promote_types(given[0].dtype, torch.float32))
+        squares = (matrix[:, None] * matrix).sum(-1)
+        scale = squares.diagonal().mean()
+
+        def for_each_graph(matrix: Tensor) -> LinearMap:
+            return by_matrices(matrix.expand(len(packed), -1, -1))
+
+        # Whether it keeps angles, up to the digits that people type.
+        if ((squares / scale - torch.eye(width, device=packed.device)).abs() < 1e-3).all():
+            return self._move(packed, width, for_each_graph(matrix), for_each_graph(matrix / scale.sqrt()))
+        return self._move(packed, width, for_each_graph(matrix), None, for_each_graph(torch.linalg.pinv(matrix).T))

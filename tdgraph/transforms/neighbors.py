@@ -1,4 +1,4 @@
-"""Transforms that make the edges from the positions. As in PyG, they remove `edge_attr`."""
+"""Transforms that make the edges from the positions. They remove the fields of the old edges."""
 
 from __future__ import annotations
 
@@ -15,7 +15,6 @@ from tdgraph.transforms.base import Builtin, Replacement
 from tdgraph.transforms.errors import BadGraph
 from tdgraph.transforms.fields import (
     CELL,
-    EDGE_ATTR,
     EDGE_SHIFT,
     PBC,
     POS,
@@ -27,10 +26,6 @@ from tdgraph.transforms.fields import (
     with_field,
 )
 from tdgraph.transforms.rows import replace_edges
-
-
-def _without_attributes(packed: Packed) -> Packed:
-    return packed.updated(without=[key for key in packed.schema.roles if key[:2] in (EDGE_ATTR, EDGE_SHIFT)])
 
 
 def _search(packed: Packed, r: float | None, cap: int, loop: bool, cosine: bool = False) -> Tensor:
@@ -49,7 +44,7 @@ class RadiusGraph(Replacement, pyg.RadiusGraph):
 
     def _apply(self, packed: Packed) -> Packed:
         index = _search(packed, self.r, self.max_num_neighbors, self.loop)
-        return replace_edges(_without_attributes(packed), along_flow(index, self.flow))
+        return replace_edges(packed, along_flow(index, self.flow))
 
 
 class KNNGraph(Replacement, pyg.KNNGraph):
@@ -61,7 +56,7 @@ class KNNGraph(Replacement, pyg.KNNGraph):
             index, count = torch.cat([index, index.flip(0)], 1), packed.segments[NODE].total
             order, ptr = sort_pairs(index, count, count)
             index = take_rows(index, 1, order.index_select(0, ptr[:-1]))
-        return replace_edges(_without_attributes(packed), index)
+        return replace_edges(packed, index)
 
 
 class PeriodicGraph(Builtin):
@@ -80,4 +75,4 @@ class PeriodicGraph(Builtin):
         pos, cell = positions(packed, widths=(3,)), per_graph(packed, CELL, (3, 3))
         pbc = per_graph(packed, PBC, (3,)) if has(packed, PBC) else True
         index, shifts = periodic_graph(pos, self.cutoff, cell, pbc, packed.segments[NODE].ptr)
-        return with_field(replace_edges(_without_attributes(packed), index, are_new=True), EDGE_SHIFT, shifts, EDGE)
+        return with_field(replace_edges(packed, index), EDGE_SHIFT, shifts, EDGE)

@@ -11,73 +11,39 @@ from torch import Tensor
 from tdgraph.ops import segment_reduce
 from tdgraph.ops.append import append_to_segments
 from tdgraph.ops.coalesce import sort_pairs
-from tdgraph.ops.segments import Segments, copy_of, offsets_of, upload
-from tdgraph.packed.guesses import lists_rows, warn_if_fixed_shape, warn_of_level, warn_once
-from tdgraph.packed.indices import unshift
-from tdgraph.packed.keys import EDGE, GRAPH, NODE, Key, SetKey, Store, field_name, rule_name
-from tdgraph.packed.kinds import SPARSE
+from tdgraph.ops.segments import Segments, offsets_of
+from tdgraph.packed.guesses import refuse_renumbering
+from tdgraph.packed.indices import named_indices, unshift, why_no_index
+from tdgraph.packed.keys import EDGE, GRAPH, NODE, NOTES, Key, SetKey, Store, field_name, rule_name
 from tdgraph.packed.model import Packed, Role
-from tdgraph.packed.roles import check_named, fresh_set
-from tdgraph.packed.subgraph import keep_rows, renumber
+from tdgraph.packed.roles import same
+from tdgraph.packed.subgraph import check_change, keep_rows, renumber
 from tdgraph.packed.unchecked import rebuild, take_rows, tidy
-from tdgraph.transforms.errors import BadGraph
-from tdgraph.transforms.fields import EDGE_INDEX, batch_index, edge_set, edges, ends, has
+from tdgraph.transforms.fields import EDGE_INDEX, batch_index, edge_set, ends
 
 _REDUCTIONS = {"add": "sum", "mul": "prod", "amax": "max", "amin": "min"}
-_LABEL = (None, "y")
+_OF_OLD_EDGES = frozenset({"edge_attr", "edge_weight", "edge_type", "edge_shift"})  # whatever their sizes and kinds
 
 
-def _settle(packed: Packed, sets: Set[SetKey]) -> Packed:
-    """Stand by each guess that a change of `sets` depends on, and warn of it. A script that ran with PyG goes on."""
-    schema, settled = packed.schema, {}
-    for key, role in schema.roles.items():
-        check_named(packed, key, sets)
-        if role.alternatives and not sets.isdisjoint((role.set, *role.points_to, *role.alternatives)):
-            settled[key] = role._replace(alternatives=(), guessed=role.set != GRAPH)
-            if key[1:] != ("y",) or role.set != GRAPH:
-                warn_of_level(schema, key, role.set, role.alternatives[0][0])
-        elif not role.kind.is_tensor:
-            _check_other_values(packed, key, role, sets)
-    for level, store in sets if (None, "graph_mask") in schema.roles else ():
-        if (key := (store, f"{level}_mask")) in schema.roles:
-            warn_once(schema, key, f"{field_name(key)} will not mark the real rows after this transform. Pad last.")
-    return packed.updated(settled) if settled else packed
-
-
-def _check_other_values(packed: Packed, key: Key, role: Role, sets: Set[SetKey]) -> None:
-    advice = "Make it a dense tensor, delete it, or declare it Field('graph') to keep it as it is."
-    if role.kind is SPARSE and not role.declared and any(level == "node" for level, _ in sets):
-        if not isinstance(packed.columns[key][0], Mapping):
-            raise BadGraph(
-                f"{field_name(key)} of {{graph}} is no dense tensor, so it cannot follow its nodes. {advice}"
+def _check(packed: Packed, sets: Set[SetKey], order: Tensor | None = None) -> Packed:
+    """Raise for a field that cannot follow a change of `sets`."""
+    for level, store in sets if (None, "graph_mask") in packed.columns else ():
+        if (key := (store, f"{level}_mask")) in packed.columns:
+            raise ValueError(
+                f"{field_name(key)} would not mark the real rows after this transform. Pad last: transform before "
+                f"pad_to(), or give the transform to the loader as batch_transform."
             )
-    elif any(packed.segments[each].total and lists_rows(packed, key, [each]) for each in sets):
-        warn_once(packed.schema, key, f"{field_name(key)} is no tensor, so it does not follow its rows. {advice}")
+    return check_change(packed, sets, order)
 
 
-def leave_label(packed: Packed) -> Packed:
-    """One graph's `y` may have as many entries as it has edges by chance. It then stays as it is, with a warning."""
-    role = packed.schema.roles.get(_LABEL) if len(packed) == 1 else None
-    if role is None or role.set != EDGE or not role.guessed or role.varies:
-        return packed
-    own = fresh_set(_LABEL, packed.segments)
-    return packed.updated(
-        {_LABEL: role._replace(set=own, alternatives=(EDGE,))}, segments={own: copy_of(packed.segments[EDGE])}
-    )
-
-
-def _is_only_named_an_index(key: Key, role: Role) -> bool:
-    return role.bounds == "warning" and not role.declared and "edge_index" not in rule_name(key)
-
-
-def _unrenumbered(packed: Packed, sets: Collection[SetKey]) -> dict[Key, Role]:
-    """The fields that may be ids, such as `mol_index`. As in PyG they keep their values, but with a warning."""
-    roles = packed.schema.roles.items()
-    found = {key: role for key, role in roles if _is_only_named_an_index(key, role) and set(role.points_to) & set(sets)}
-    for key in found:
-        advice = "If it is an index, declare it with Field(level, points_to='node'), and else with Field(level)."
-        warn_once(packed.schema, key, f"{field_name(key)} is not renumbered with the nodes. {advice}")
-    return found
+def _ids(packed: Packed, sets: Collection[SetKey]) -> dict[Key, Role]:
+    """Fields such as `mol_index`, which are named like an index into `sets`, and whose values show otherwise."""
+    roles = packed.schema.roles
+    return {
+        key: roles[key]
+        for key in named_indices(packed)
+        if "edge_index" not in rule_name(key) and set(roles[key].points_to) & set(sets) and why_no_index(packed, key)
+    }
 
 
 def members(packed: Packed, set_key: SetKey) -> dict[Key, Role]:
@@ -90,23 +56,16 @@ def followers(packed: Packed, set_key: SetKey) -> list[Key]:
     return [key for key, role in packed.schema.roles.items() if set_key in role.points_to]
 
 
-def _start(packed: Packed, set_key: SetKey) -> Packed:
-    packed = _settle(packed, {set_key})
-    for key in members(packed, set_key):
-        warn_if_fixed_shape(packed, key)
-    return packed
-
-
 def shuffle_within(rows: Segments) -> Tensor:
     """[N]: a random order of the rows of each segment."""
     return torch.randint(1 << 31, (rows.total,), device=rows.ptr.device).add_(rows.index << 31).argsort()
 
 
 def keep(packed: Packed, masks: Mapping[SetKey, Tensor]) -> Packed:
-    if not (ids := _unrenumbered(packed, masks)):
-        return keep_rows(packed, masks, _settle)
+    if not (ids := _ids(packed, masks)):
+        return keep_rows(packed, masks, _check)
     plain = packed.updated({key: role._replace(points_to=(), bounds="") for key, role in ids.items()})
-    return keep_rows(plain, masks, _settle).updated({key: role._replace(alternatives=()) for key, role in ids.items()})
+    return keep_rows(plain, masks, _check).updated(ids)
 
 
 def append_rows(
@@ -118,8 +77,8 @@ def append_rows(
         given: the new rows of all the graphs, in the packed layout.
         copied: for each new row, the old one whose values it gets instead of zeros; or the number of old rows.
     """
-    packed, columns = _start(packed, set_key), {}
-    old, added = packed.offsets(set_key), offsets_of(counts)
+    old, added, columns = packed.offsets(set_key), offsets_of(counts), {}
+    packed = _check(packed, {set_key}) if added[-1] else packed
     for key, role in members(packed, set_key).items():
         column, new = packed.columns[key], given.get(key)
         if new is None and (copied is not None or role.bounds == "markers"):
@@ -144,11 +103,14 @@ def move_rows(
     Args:
         places: gives the new place of each old row within its graph. It is called if an index points to them.
     """
-    packed, columns = _start(packed, set_key), {}
-    ids = _unrenumbered(packed, [set_key])
+    packed, columns = _check(packed, {set_key}, sources if same(offsets, packed.offsets(set_key)) else None), {}
+    ids = _ids(packed, [set_key])
     if indices := [key for key in followers(packed, set_key) if key not in ids]:
         tables = {set_key: places()}
         columns = {key: renumber(packed, key, tables)[0] for key in indices}
+        for key in named_indices(packed):
+            if key in columns and not torch.equal(columns[key], packed.columns[key]):
+                refuse_renumbering(key, packed.schema.roles[key])
     for key, role in members(packed, set_key).items():
         columns[key] = (
             given[key]
@@ -164,8 +126,6 @@ def merge_edges(packed: Packed, store: Store, names: Collection[str] | None, red
     The fields `names`, or all that are no index, are reduced. The others keep their first value.
     """
     set_key, (sources, targets) = edge_set(store), ends(packed, store)
-    if (key := (store, "edge_shift")) in packed.columns:
-        warn_once(packed.schema, key, "Edges with different 'edge_shift' are merged, though they join different images")
     index = batch_index(packed, (store, "edge_index"))
     order, ptr = sort_pairs(index, packed.segments[sources].total, packed.segments[targets].total)
     offsets, merged = torch.searchsorted(ptr, packed.segments[set_key].ptr), {}
@@ -192,27 +152,15 @@ def append_edges(packed: Packed, store: Store, index: Tensor) -> Packed:
     return append_rows(packed, edge_set(store), counts, {(store, "edge_index"): local})
 
 
-def replace_edges(packed: Packed, index: Tensor, are_new: bool = False) -> Packed:
-    """Other edges, grouped by graph and counting through the batch. Unless they `are_new`, one that was there before
-    keeps its fields. The others get zeros."""
-    nodes, count = packed.segments[NODE], index.shape[1]
-    if not has(packed, EDGE_INDEX) and members(packed, EDGE):
-        raise BadGraph("{graph} has fields of edges, but no 'edge_index' that says which edges they belong to")
-    if members(packed, EDGE).keys() <= {EDGE_INDEX} and not followers(packed, EDGE):
-        offsets = torch.searchsorted(nodes.index.index_select(0, index[1]), packed.segments[GRAPH].ptr).cpu().numpy()
-        role = Role(EDGE, 1, points_to=(NODE,), bounds="error")
-        local = unshift(EDGE_INDEX, index, role, {EDGE: Segments(offsets, packed.device), NODE: nodes})
-        return rebuild(_settle(packed, {EDGE}), {EDGE_INDEX: local}, {EDGE: offsets}, {EDGE_INDEX: role})
-    keys, order = (index[0] * nodes.total + index[1]).sort(stable=True)
-    row, col = edges(packed)
-    old_keys = row * nodes.total + col
-    stays = torch.isin(old_keys, keys) & (not are_new)
-    becomes = order[torch.searchsorted(keys, old_keys[stays])]  # the new edge that each old one is
-    packed = keep(packed, {EDGE: stays})
-    old, both = packed.segments[EDGE], append_edges(packed, None, index)
-    offsets, graph = both.offsets(EDGE) - packed.offsets(EDGE), nodes.index[index[1]]
-    added, rows = upload(offsets.copy(), packed.device), torch.arange(count, device=packed.device)
-    old_rows, new_rows = torch.arange(old.total, device=packed.device) + added[old.index], rows + old.ptr[graph + 1]
-    places = rows.new_empty(old.total + count)
-    places[old_rows], places[new_rows] = becomes - added[old.index], rows - added[graph]
-    return move_rows(both, EDGE, offsets, new_rows.scatter_reduce(0, becomes, old_rows, "amin"), lambda: places)
+def replace_edges(packed: Packed, index: Tensor) -> Packed:
+    """Other edges, grouped by graph and counting through the batch. The fields of the old ones go with them."""
+    nodes, roles = packed.segments[NODE], packed.schema.roles
+    packed = packed.updated(without=[key for key in roles if key[0] is None and key[1] in _OF_OLD_EDGES])
+    if followers(packed, EDGE):
+        packed = keep(packed, {EDGE: index.new_zeros(packed.segments[EDGE].total, dtype=torch.bool)})
+    packed = _check(packed, {EDGE})
+    old = [part for key in members(packed, EDGE) if key != EDGE_INDEX for part in (key, (*key, NOTES))]
+    offsets = torch.searchsorted(nodes.index.index_select(0, index[1]), packed.segments[GRAPH].ptr).cpu().numpy()
+    role = Role(EDGE, 1, points_to=(NODE,), bounds="error")
+    local = unshift(EDGE_INDEX, index, role, {EDGE: Segments(offsets, packed.device), NODE: nodes})
+    return rebuild(packed.updated(without=old), {EDGE_INDEX: local}, {EDGE: offsets}, {EDGE_INDEX: role})

@@ -16,10 +16,10 @@ from tdgraph.kernels.memory import zeros
 from tdgraph.ops.coalesce import sort_pairs
 from tdgraph.ops.segments import upload
 from tdgraph.packed.keys import EDGE, NODE, NOTES, Store, own_set
-from tdgraph.packed.model import Packed
-from tdgraph.packed.unchecked import rebuild, take_rows, tidy
+from tdgraph.packed.kinds import FIELD_NOTES, objects
+from tdgraph.packed.model import Packed, Role
+from tdgraph.packed.unchecked import REAL_NODES, rebuild, take_rows, tidy
 from tdgraph.transforms.base import Replacement
-from tdgraph.transforms.convert import is_single_data
 from tdgraph.transforms.errors import BadGraph, NoBatchedForm
 from tdgraph.transforms.fields import (
     EDGE_ATTR,
@@ -109,7 +109,6 @@ class ToUndirected(Replacement, pyg.ToUndirected):
     """Adds the reverse of each edge, and merges equal edges. Between two node types, it adds an edge type."""
 
     _ignores_shifts = True
-    _moves_labels = True
 
     def _apply(self, packed: Packed) -> Packed:
         for store in edge_stores(packed):
@@ -200,8 +199,6 @@ class GCNNorm(Replacement, pyg.GCNNorm):
 class VirtualNode(Replacement, pyg.VirtualNode):
     """Adds a node to each graph, with edges to and from all the others, of two new `edge_type`s."""
 
-    _moves_labels = True
-
     def _apply(self, packed: Packed) -> Packed:
         count, sizes, device = local_edges(packed).shape[1], packed.lengths(NODE), packed.device
         # The new edges of a graph are two runs, each as long as it has nodes.
@@ -242,7 +239,7 @@ class TwoHop(Replacement, pyg.TwoHop):
 
 
 class FaceToEdge(Replacement, pyg.FaceToEdge):
-    """Makes the sides of the faces the graph's edges. One that was there before keeps its fields."""
+    """Makes the sides of the faces the graph's edges. The fields of the old edges are removed."""
 
     def _apply(self, packed: Packed) -> Packed:
         corners, count = faces(packed, (3, 4)), packed.segments[NODE].total
@@ -255,12 +252,6 @@ class FaceToEdge(Replacement, pyg.FaceToEdge):
 
 class ToDense(Replacement, pyg.ToDense):
     """Pads each graph to `num_nodes`, with a `mask`, and replaces its edges by a dense `adj`."""
-
-    def forward(self, data: Any) -> Any:
-        result = super().forward(data)
-        if is_single_data(data) and "num_nodes" in data:  # a dense loader gives these as the graphs' true sizes
-            result.num_nodes = data.num_nodes
-        return result
 
     def _takes_batches(self) -> bool:
         return self.num_nodes is not None and super()._takes_batches()
@@ -283,5 +274,7 @@ class ToDense(Replacement, pyg.ToDense):
         result = with_field(result, (None, "adj"), adj.view(len(packed) * size, size, *values.shape[1:]), NODE)
         result = with_field(result, (None, "mask"), mask.flatten(), NODE)
         result = result.updated(without=[EDGE_INDEX, EDGE_ATTR, (*EDGE_INDEX, NOTES)])
+        if REAL_NODES[:2] in packed.schema.roles:  # a dense loader gives these as the graphs' true sizes
+            result = result.updated({REAL_NODES: Role(kind=FIELD_NOTES)}, {REAL_NODES: objects(sizes.tolist())})
         is_used = any(EDGE in (role.set, *role.points_to) for role in result.schema.roles.values())
         return result if is_used else rebuild(result, {}, {EDGE: np.zeros(len(packed) + 1, np.int64)})

@@ -231,3 +231,18 @@ def test_validate_names_the_field_and_the_graph():
     batch.edges["edge_index"].values()[2, 1] = 5
     with pytest.raises(ValueError, match="'edge_index' of graph 1 holds 5 at edge 1"):
         batch.validate()
+
+
+def test_a_write_to_a_list_or_a_dict_is_not_lost():
+    batch = collate([A(name="a", extra={"u": torch.ones(1)}), B(name="b", extra={"u": torch.ones(1)})])
+    batch.name[0] = "c"
+    with pytest.raises(RuntimeError, match="'name' was changed in place"):
+        batch[0]
+    batch.extra["u"] = torch.zeros(2)
+    with pytest.raises(RuntimeError, match="'extra' was changed in place"):
+        batch.to_pyg()
+    names = batch.name
+    names[0] = "c"
+    batch.name = names
+    batch.extra = batch.extra | {"v": torch.zeros(2)}
+    assert batch.name == ["c", "b"] and batch[1].extra["v"].tolist() == [0]

@@ -1,8 +1,7 @@
-"""A guessed role may pick a layout, and never changes a value in silence."""
+"""A guessed role may pick a layout, and never changes a value."""
 
 import copy
 import pickle
-import warnings
 
 import numpy as np
 import pytest
@@ -17,6 +16,7 @@ from tests.graphs import A, B, InMemory, random_edges
 
 # The nodes and the edges of each graph.
 COINCIDING = [[(3, 3)] * 3, [(3, 4)] * 2, [(2, 3)] * 2, [(1, 1)] * 3, [(1, 2)] * 2, [(2, 2), (4, 4)], [(2, 4), (4, 2)]]
+COINCIDING.append([(2, 4), (4, 3)])  # where nothing does
 FIELDS = {"force": "node", "dist": "edge", "cell": "graph", "a": "node", "b": "edge", "c": "graph"}
 WELL_KNOWN = ("force", "dist", "cell")
 
@@ -74,7 +74,7 @@ EDITS = {
 @pytest.mark.parametrize("way", WAYS_IN)
 @pytest.mark.parametrize("name", FIELDS)
 def test_coinciding_counts(way, name, tmp_path):
-    """Each edit gives what it gives with the true role declared, or the user hears of the field."""
+    """Each edit gives what it gives with the true role declared, or an error that names the field."""
     right = 0
     for number, sizes in enumerate(COINCIDING):
         graphs = [Data(x=torch.rand(nodes, 1), edge_index=random_edges(edges, nodes)) for nodes, edges in sizes]
@@ -84,17 +84,14 @@ def test_coinciding_counts(way, name, tmp_path):
             continue  # as documented, an assigned field joins the set that has as many rows
         for label, edit in EDITS.items():
             expected = edit(collate(graphs, {name: Field(FIELDS[name])}), name).to_data_list()
-            with warnings.catch_warnings(record=True) as heard:
-                warnings.simplefilter("always")
-                try:
-                    got = edit(WAYS_IN[way](graphs, tmp_path / f"{number} {label}"), name).to_data_list()
-                except ValueError as error:
-                    assert f"'{name}'" in str(error) and name not in WELL_KNOWN, (sizes, label)
-                    continue
-            told = [each for each in heard if f"'{name}'" in str(each.message)]
-            same = all(torch.equal(one[name], other[name]) for one, other in zip(got, expected, strict=True))
-            assert (same and not told) if name in WELL_KNOWN else (same or told), (sizes, label)
-            right += same
+            try:
+                got = edit(WAYS_IN[way](graphs, tmp_path / f"{number} {label}"), name).to_data_list()
+            except ValueError as error:
+                assert f"'{name}'" in str(error) and name not in WELL_KNOWN, (sizes, label)
+                continue
+            for one, other in zip(got, expected, strict=True):
+                assert torch.equal(one[name], other[name]), (sizes, label)
+            right += 1
     assert right
 
 
@@ -109,12 +106,12 @@ def test_a_cell_stays_whole_and_a_force_loses_its_row():
     assert len(collate([water(stress=torch.rand(3, 3, 3))]).subgraph([0]).stress) == 1  # one for each atom
 
 
-def test_a_tie_keeps_its_result_and_warns_once():
+def test_a_matrix_of_each_graph_or_a_vector_of_each_node():
     batch = collate([water(names=["spin"])] * 2)
-    with pytest.warns(UserWarning, match=r"fields=\{'spin': Field\('node'\)\} or Field\('graph'\)") as heard:
-        results = [batch.subgraph([0, 4]), batch[:1].subgraph([0])]
-    assert [each.filename for each in heard] == [__file__]
-    assert torch.equal(results[0].spin, batch.spin[[0, 4]])
+    for edit in (lambda: batch.subgraph([0, 4]), lambda: batch[:1].subgraph([0]), lambda: batch.pad_to(nodes=8)):
+        with pytest.raises(ValueError, match=r"fields=\{'spin': Field\('node'\)\} or Field\('graph'\)"):
+            edit()
+    assert torch.equal(batch.subgraph(torch.arange(6)).spin, batch.spin)
 
 
 @pytest.mark.filterwarnings("error")
@@ -125,13 +122,13 @@ def test_sizes_that_differed_once_leave_no_doubt(tmp_path):
 
 
 def test_a_label_that_is_named_like_an_index():
-    with pytest.warns(UserWarning, match="'class_index' was taken for an index"):
+    with pytest.raises(ValueError, match="'class_index' would be renumbered"):
         collate([B(class_index=tensor([2]))]).subgraph([1, 2])
 
 
 def test_a_list_for_each_edge_does_not_stay_behind_in_silence():
     batch = collate([A(bonds=["single"]), B(bonds=["double", "triple"])])
-    with pytest.warns(UserWarning, match="'bonds' has an entry for each of the old edges"):
+    with pytest.raises(ValueError, match="'bonds' is no tensor"):
         batch.edge_index = UNGROUPED
 
 

@@ -50,6 +50,16 @@ def test_with_a_transform(transform):
     assert next(iter(DenseDataLoader(GraphDataset(sparse, transform), 3, with_ids=True))).graph_id.tolist() == [0, 1, 2]
 
 
+def test_num_nodes_are_the_sizes_without_padding(tmp_path):
+    sparse = [Data(x=torch.ones(size, 1), edge_index=random_edges(5, size), num_nodes=size) for size in (2, 3)]
+    GraphDataset(T.ToDense(4)(InMemory(sparse))).save(tmp_path)
+    lazy = [InMemory(sparse, T.ToDense(4)), GraphDataset(sparse, T.ToDense(4))]
+    for dataset in (*lazy, GraphDataset(lazy[0]), GraphDataset.load(tmp_path)):
+        assert [graph.num_nodes for graph in dataset] == [2, 3]
+        assert_equal_batches(dataset, [PT.ToDense(4)(graph) for graph in sparse])
+    assert next(iter(DenseDataLoader(sparse, 2, batch_transform=T.ToDense(4)))).num_nodes.tolist() == [2, 3]
+
+
 def test_graphs_of_different_sizes():
     with pytest.raises(ValueError, match="'x' has 2 rows in graph 1 of the batch, and 3"):
         next(iter(DenseDataLoader(graphs(), 2)))

@@ -237,11 +237,19 @@ def test_declared_fields(source):
 
 
 @pytest.mark.parametrize("source", [InMemory, list])
-def test_each_warning_comes_once(source):
-    loader = DataLoader(source([B(class_index=4 + at) for at in range(6)]), 2, follow_batch=["nope"])
-    with pytest.warns(UserWarning) as caught:
+def test_a_warning_comes_once(source):
+    loader = DataLoader(source([B() for _ in range(6)]), 2, follow_batch=["nope"])
+    with pytest.warns(UserWarning, match="follow_batch") as caught:
         list(loader), list(loader)
-    assert sorted(str(each.message)[:13] for each in caught) == ["'class_index'", "follow_batch "]
+    assert len(caught) == 1
+
+
+@pytest.mark.parametrize("source", [InMemory, list])
+def test_a_label_that_is_named_like_an_index(source):
+    dataset = source([B(class_index=4 + at) for at in range(4)])
+    with pytest.raises(ValueError, match="'class_index' of graph 0 holds 4"):
+        list(DataLoader(dataset, 2))
+    assert next(iter(DataLoader(dataset, 2, fields={"class_index": Field("graph")}))).class_index.tolist() == [4, 5]
 
 
 @pytest.mark.parametrize("source", [InMemory, list])

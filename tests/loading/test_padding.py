@@ -102,7 +102,7 @@ def test_a_guess_never_changes_a_shape(source):
         loader = DataLoader(source(graphs), pad_to={"nodes": 10, "edges": 16}, **options)
         return [len(batch.w) for batch in loader]
 
-    assert shapes([4, 3, 5]) == [3, 3, 3]
+    assert shapes([4, 3, 5]) == [6, 6, 6]
     assert shapes([3, 3], fields={"w": Field("node")}) == [10, 10]
     if source is list:
         with pytest.raises(ValueError, match="'w' could go with"):
@@ -124,3 +124,14 @@ def test_a_short_last_batch_compiles_nothing_with_dynamic_shapes(output):
 
     assert [len(pooled(batch)) for batch in DataLoader(InMemory(molecules(85)), 25, output=output)] == [25, 25, 25, 10]
     assert counter.frame_count <= 2
+
+
+@pytest.mark.parametrize("source", [InMemory, list])
+@pytest.mark.parametrize("sizes", [(2, 4), (3, 3)])
+def test_padding_graphs_have_a_cell_too(source, sizes):
+    graphs = [graph([0] * size, cell=torch.eye(3), pbc=torch.ones(3), y=torch.ones(5)) for size in sizes]
+    padded = collate(graphs).pad_to(nodes=8, graphs=4)
+    (loaded,) = DataLoader(source(graphs), 2, pad_to={"nodes": 8, "graphs": 4})
+    for batch in (padded, loaded):
+        assert torch.equal(batch.cell, torch.cat([torch.eye(3), torch.eye(3), torch.zeros(6, 3)]))
+        assert batch.pbc.shape == (12,) and batch.y.shape == (20,) and batch[3].cell.shape == (3, 3)

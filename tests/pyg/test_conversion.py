@@ -131,13 +131,12 @@ class TestRoles:
     def test_a_name_with_index(self):
         graphs = [A(class_index=4), B(class_index=4)]
         assert collate(graphs, {"class_index": Field("graph")}).class_index.tolist() == [4, 4]
-        with pytest.warns(UserWarning, match="class_index.*fields=") as caught:
-            assert collate(graphs).class_index.tolist() == [4, 6]
-        assert len(caught) == 1
+        with pytest.raises(ValueError, match="class_index.*fields="):
+            collate(graphs)
 
-    def test_a_shifted_float_warns(self):
-        with pytest.warns(UserWarning, match="refractive_index"):
-            assert collate([A(refractive_index=1.5), B(refractive_index=1.5)]).refractive_index.tolist() == [1.5, 3.5]
+    def test_a_float_is_not_shifted(self):
+        with pytest.raises(ValueError, match="'refractive_index' has the type torch.float32"):
+            collate([A(refractive_index=1.5), B(refractive_index=1.5)])
 
     @pytest.mark.parametrize("source", [list, InMemory, Batch.from_data_list, collate])
     def test_declarations_on_every_source(self, source):

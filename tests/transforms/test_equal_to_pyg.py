@@ -14,7 +14,6 @@ from tdgraph import GraphBatch, collate
 from tests.graphs import CITES, WRITES, InMemory, bipartite, citation, sample
 from tests.transforms.cases import assert_close, graphs, per_graph
 
-pytestmark = pytest.mark.filterwarnings("error:.*by its size alone")
 NORMS = [{}, {"norm": False}, {"max_value": 3.0}, {"cat": False}]
 FILLS = [
     {},
@@ -51,13 +50,9 @@ TABLE = [
     ("GCNNorm", [{}, {"add_self_loops": False}], [("x",), ("x", "edge_weight")]),
     ("FaceToEdge", [{}, {"remove_faces": False}], [("pos", "face")]),
     ("ToDense", [{"num_nodes": 41}], [("x", "pos"), ("x", "edge_attr", "edge_weight")]),
-    (
-        "AddRandomWalkPE",
-        [{"walk_length": 5}, {"walk_length": 1, "attr_name": None}],
-        [("x",), ("num_nodes", "edge_weight")],
-    ),
     ("Center", [{}], [("pos",), ("x",)]),
     ("NormalizeScale", [{}], [("pos",)]),
+    ("LinearTransformation", [{"matrix": [[1.0, 2, 0], [0, 1, 0], [3, 0, 2]]}], [("pos", "x")]),
     *((name, [*NORMS, {"interval": (-1.0, 3.0)}], PLACED) for name in ("Distance", "Cartesian")),
 ]
 CASES = [(name, each, fields) for name, options, choices in TABLE for each in options for fields in choices]

@@ -19,10 +19,7 @@ STRUCTURAL = [
     T.GCNNorm(),
     T.VirtualNode(),
     T.TwoHop(),
-    T.FaceToEdge(),
     T.FixedPoints(7),
-    T.RadiusGraph(2.0),
-    T.KNNGraph(3, force_undirected=True),
     T.DropEdges(0.3),
     T.DropNodes(0.3),
     T.AddRandomEdges(0.5),
@@ -61,13 +58,52 @@ def test_new_edges_get_zeros():
     assert result.edge_attr.tolist() == [[5, 6], [0, 0], [0, 0]] and result.edge_weight.tolist() == [0.5, 1, 1]
 
 
-def test_a_guess_that_matters_warns():
-    with pytest.warns(UserWarning, match="'length' was taken for a field of the nodes"):
-        assert len(T.AddSelfLoops()(graph([1, 2], [(0, 1), (1, 0)], length=torch.ones(2))).length) == 2
-    with pytest.warns(UserWarning, match="'bonds' is no tensor"):
+@pytest.mark.parametrize(
+    "transform", [T.RadiusGraph(2.0), T.KNNGraph(2), T.FaceToEdge(), T.PeriodicGraph(2.0)], ids=repr
+)
+def test_the_fields_of_replaced_edges_go(transform):
+    shared = {"pos": torch.eye(3), "cell": 3 * torch.eye(3), "face": torch.arange(3)[:, None]}
+    given = B(
+        **shared, edge_weight=torch.ones(2), edge_order=torch.ones(2), w=torch.ones(2), link=torch.tensor([0, 1, 1])
+    )
+    result = transform(collate([given] * 2, {"w": Field("edge"), "link": Field("node", "edge")}))
+    assert result.validate() and result.num_edges >= 12 and result.link.tolist() == [-1] * 6
+    assert not any(name in result for name in ("edge_weight", "edge_order", "w"))
+    assert transform(B(**shared, edge_weight=torch.ones(2))).edge_weight is None
+    with pytest.raises(ValueError, match="'w' could go with the edges or the graphs"):
+        transform(B(**shared, w=torch.ones(2)))
+
+
+def test_a_guess_that_matters_is_an_error():
+    with pytest.raises(ValueError, match=r"fields=\{'length': Field\('node'\)\} or Field\('edge'\)"):
+        T.AddSelfLoops()(graph([1, 2], [(0, 1), (1, 0)], length=torch.ones(2)))
+    with pytest.raises(ValueError, match="'mass' could go with the graphs or the nodes"):
+        T.VirtualNode()(graph([1], mass=torch.ones(1)))
+    with pytest.raises(ValueError, match="'bonds' is no tensor"):
         T.AddSelfLoops()(collate([A(bonds=["-"]), B(bonds=["-", "="])]))
-    with pytest.warns(UserWarning, match="Pad last"):
+    with pytest.raises(ValueError, match="Pad last"):
         T.AddSelfLoops()(collate([A(), B()]).pad_to(9, 9))
+    with pytest.raises(ValueError, match="'class_index' would be renumbered"):
+        T.RemoveIsolatedNodes()(graph([1, 2, 3], [(1, 2), (2, 1)], class_index=torch.tensor([2])))
+    with pytest.raises(ValueError, match="ignores 'edge_shift'"):
+        T.ToUndirected()(A(edge_shift=torch.tensor([[1, 0, 0]])))
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    "transform",
+    [T.RemoveDuplicatedEdges(), T.RemoveSelfLoops(), T.RemoveIsolatedNodes(), T.DropEdges(0), T.AddRandomEdges(0)],
+    ids=repr,
+)
+def test_a_guess_that_changes_nothing_is_silent(transform):
+    ring = graph([1, 2, 3], [(0, 1), (1, 2), (2, 0)], w=torch.arange(3.0), tags=list("abc"))
+    assert_same(transform(ring), ring)
+
+
+def test_usual_fields_of_one_graph_need_no_declaration():
+    cloud = Data(x=torch.arange(9), y=torch.arange(9), rgb=torch.arange(9), stop_mask=torch.arange(9) > 3)
+    result = T.Compose([T.FixedPoints(3), T.FixedPoints(2)])(cloud)
+    assert result.x.tolist() == result.y.tolist() == result.rgb.tolist() and torch.equal(result.stop_mask, result.x > 3)
 
 
 @pytest.mark.parametrize(
@@ -145,8 +181,8 @@ def test_compose_keeps_its_order():
 
 def test_a_label_as_long_as_the_edges_by_chance():
     given = graph(range(6), [(0, 1)] * 12, y=torch.arange(12.0))
-    with pytest.warns(UserWarning, match="'y' was taken for"):
-        assert torch.equal(T.AddSelfLoops()(given).y, given.y)
+    with pytest.raises(ValueError, match="'y' could go with the edges or the graphs"):
+        T.AddSelfLoops()(given)
     dataset = InMemory([given, B(y=torch.ones(12))], T.Compose([T.VirtualNode(), PyG.Constant()]))
     assert next(iter(DataLoader(dataset, 2, fields={"y": Field("graph")}))).y.shape == (2, 12)
 
@@ -177,5 +213,4 @@ def test_single_graphs_that_pyg_takes():
         assert_same(getattr(T, name)()(labelled), getattr(PyG, name)()(labelled))
     assert T.ToDense(9)(Data(edge_index=A().edge_index, num_nodes=2)).num_nodes == 2
     assert_same(T.Compose([lambda values: graph(values), T.Constant()])(range(2)), PyG.Constant()(graph([0, 1])))
-    with pytest.warns(UserWarning, match="'mol_index' is not renumbered"):
-        assert T.RemoveIsolatedNodes()(graph([1, 2, 3], [(1, 2)], mol_index=torch.tensor([7]))).mol_index == 7
+    assert T.RemoveIsolatedNodes()(graph([1, 2, 3], [(1, 2)], mol_index=torch.tensor([7]))).mol_index == 7

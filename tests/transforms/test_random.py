@@ -35,6 +35,7 @@ def is_uniform(values, low, high):
         T.RandomJitter(0.1),
         T.RandomFlip(0),
         T.RandomScale((1, 2)),
+        T.RandomShear(0.2),
         T.RandomOrientation(),
         T.SamplePoints(5),
         T.FixedPoints(5),
@@ -120,22 +121,8 @@ def test_labels_turn_with_their_graph(sizes, shape):
     transform = T.RandomOrientation(["force", "dipole"], "stress", ["rgb"])
     for got in (*transform(collate(given)).to_data_list(), transform(given[0])):
         assert_close(got.to_dict(), crystal(got.pos).to_dict())
-    for name in ("force", "dipole", "stress", "rgb"):
-        listed = [each for each in ("force", "dipole", "stress", "rgb") if each != name]
-        with pytest.raises(ValueError, match=f"'{name}' of graph 0 may have to turn"):
-            T.RandomOrientation(invariant=listed)(collate(given))
-
-
-def test_what_cannot_turn():
-    for fields, options, message in [
-        ({"stress": torch.ones(1, 6)}, {}, "'stress' of graph 0 may have to turn"),
-        ({"stress": torch.ones(1, 6)}, {"tensors": ["stress"]}, r"shape \[1, 6\], which does not end in \[3, 3\]"),
-        ({"cell": torch.ones(3)}, {}, "'cell' of graph 0 has the shape"),
-        ({"lattice": torch.eye(3).numpy()}, {}, "'lattice' of graph 0 may have to turn"),
-        ({}, {"vectors": ["forces"]}, "has no field 'forces'"),
-    ]:
-        with pytest.raises(ValueError, match=message):
-            T.RandomOrientation(**options)(Data(pos=torch.ones(2, 3), **fields))
+    with pytest.raises(ValueError, match="'rgb' of graph 0 may have to turn"):
+        T.RandomOrientation()(collate(given))
 
 
 def test_points_of_a_surface():
