@@ -186,7 +186,8 @@ def scatter(
         out = x.new_empty(size, width, dtype=statistics.accumulator(x.dtype))
         tails, owners = out.new_empty(stat + 1, tiles, width), index.new_empty(tiles)
         rows = 4 if count < 8 * size else 16  # about a node's edges
-        block = 512 if gate.mode else 1024  # a gate's operands take registers too
+        # A gate's operands take registers too.
+        block = 256 if gate.mode == edges.RECTIFIED else 512 if gate.mode else 1024
         shape, (order, ptr) = {"G": max(min(block // (rows * lanes), 32), 1), "R": rows, "C": lanes}, adjacency
         outs, want = slots_of({stat: out}, tails), flags_of((stat,))
         to_nodes_kernel[grid_of(size, tiles, width, shape)](
