@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING
 
 from tdgraph import compat, neighbors, nn, ops, scatter, transforms
 from tdgraph.datasets import DatasetWriter, GraphDataset
+from tdgraph.graphed import capture
 from tdgraph.loading import BudgetSampler, DataLoader, DenseDataLoader
 from tdgraph.ops.segments import Segments
 from tdgraph.packed.field import Field
@@ -25,6 +26,7 @@ __all__ = [
     "GraphDataset",
     "Segments",
     "TrainStep",
+    "capture",
     "collate",
     "compat",
     "neighbors",

@@ -11,11 +11,11 @@ LAYERS = [
     {"kernels"},
     {"ops"},
     {"neighbors", "nn", "scatter"},
-    {"packed"},
+    {"packed", "static"},
     {"pyg", "disk"},
     {"batch"},
     {"transforms"},
-    {"datasets"},
+    {"datasets", "graphed"},
     {"loading", "compat", "training"},
 ]
 DEPTH = {name: depth for depth, layer in enumerate(LAYERS) for name in layer}

@@ -1,55 +1,41 @@
-"""`TrainStep`: which program a batch gets, and when it gets the plain loop."""
+"""`TrainStep`."""
 
 from __future__ import annotations
 
-import collections
 import contextlib
-import warnings
-from collections.abc import Callable
+import copy
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
-from torch_geometric.data import Batch
+from torch_geometric.data.data import BaseData
 
 from tdgraph.batch import GraphBatch
+from tdgraph.graphed.model import CapturedForward
+from tdgraph.graphed.replayer import Replayer, check_mode
 from tdgraph.internals import pyg
-from tdgraph.internals.training import tree_flatten, tree_unflatten
-from tdgraph.ops.errors import LateErrors
-from tdgraph.packed.keys import GRAPH
-from tdgraph.training.buffers import Buffers
-from tdgraph.training.capture import Recorder
-from tdgraph.training.checks import Refusal
-from tdgraph.training.job import Job
-from tdgraph.training.layout import Counts, Layout
-from tdgraph.training.passes import Prediction, Training
-from tdgraph.training.program import Program
-from tdgraph.training.update import Update
-
-MODES = ("auto", "eager", "padded", "captured")
-_MOST_LAYOUTS, _MOST_PROGRAMS = 4, 64
-_ELSEWHERE = object()
+from tdgraph.internals.training import tree_map_only
+from tdgraph.training import update
 
 
-def _set_training(modules: list[torch.nn.Module]) -> None:
-    for each in modules:
-        each.training = True
+def _call(model: torch.nn.Module, batch: Any) -> Any:
+    return model(batch)
 
 
 class TrainStep:
-    """A step of training on ordinary batches, which a GPU replays as one CUDA graph.
+    """A step of training: a replay of the model, as by `capture`, then the loss, clipping and the optimizer.
 
-    A replay cannot see Python state, such as a loss weight in a closure: call `reset` when you change any.
+    The model is left as it was.
 
     Args:
-        loss_fn: takes the model's output and the batch, with their real rows only.
-        mode: "eager" is the plain loop. "padded" pads each batch to one of a few sizes, and "captured" also replays
-            it. "auto" captures where it can, and is eager elsewhere.
-        forward: `forward(model, batch)` calls a model that does not take a batch.
+        loss_fn: takes the model's output and the batch. It returns the loss, or a dict that has it as "loss".
+        mode: as for `capture`.
+        forward: `forward(model, batch)` calls a model that does not take a batch. It is replayed too.
         max_grad_norm: the norm that the gradients of the optimizer's parameters are clipped to.
         autocast: the dtype of autocast, around the model and the loss.
-        compile: pass the model through `torch.compile`.
+        compile: pass the static graphs through `torch.compile`, or else the plain model.
 
     >>> import torch
     >>> from torch_geometric.data import Batch, Data
@@ -64,7 +50,7 @@ class TrainStep:
     def __init__(
         self,
         model: torch.nn.Module,
-        loss_fn: Callable[[Any, Any], Tensor],
+        loss_fn: Callable[[Any, Any], Any],
         optimizer: torch.optim.Optimizer,
         mode: str = "auto",
         *,
@@ -73,145 +59,119 @@ class TrainStep:
         autocast: torch.dtype | None = None,
         compile: bool = False,
     ) -> None:
-        if mode not in MODES:
-            raise ValueError(f"mode is {mode!r}; it must be one of {', '.join(MODES)}")
+        check_mode(mode)
         if not isinstance(model, torch.nn.Module) or not callable(loss_fn) or not hasattr(optimizer, "param_groups"):
             raise TypeError("TrainStep takes a model, a loss function and an optimizer, in that order")
+        if any(base.__name__ == "LightningOptimizer" for base in type(optimizer).__mro__):
+            raise TypeError(
+                "TrainStep cannot step a Lightning optimizer, since Lightning would not synchronize the gradients. "
+                "Keep Lightning's loop, and call tdgraph.capture(model) instead."
+            )
         if autocast not in (None, torch.bfloat16, torch.float16):
             raise ValueError(f"autocast must be torch.bfloat16, torch.float16 or None, not {autocast!r}")
         if max_grad_norm is not None and not max_grad_norm > 0:
             raise ValueError(f"max_grad_norm must be above 0, not {max_grad_norm}")
-        self._job, self._mode = Job(model, loss_fn, Update(optimizer, max_grad_norm), forward, autocast, compile), mode
+        self._model, self._loss_fn, self._optimizer, self._forward = model, loss_fn, optimizer, forward or _call
+        self._mode, self._max_grad_norm, self._autocast, self._compiles = mode, max_grad_norm, autocast, compile
+        self._predicts_with_gradients = False  # as for forces
         self.reset()
 
     def reset(self) -> None:
-        """Forget the sizes, the checks and all that was captured."""
-        job = self._job
-        job.update.release()
-        job.update = Update(job.update.optimizer, job.update.max_grad_norm)
-        self._sizes: dict[Layout, list[Buffers]] = {}
-        self._programs: dict[Any, Program] = {}
-        self._refusals: dict[type, str] = {}
-        self._eager: collections.Counter[str] = collections.Counter()
-        self._rows = [0, 0]  # real, and with padding
-        self._recorder: Recorder | None = None
-        self._device: torch.device | None = None
-        self._members: Any = None
+        """Forget all that was recorded and captured."""
+        model, forward, self._inner = self._model, self._forward, None
+        self._plain = lambda batch: forward(model, batch)
+        if isinstance(model, DistributedDataParallel):  # whose own forward must run at each step
+            self._inner = CapturedForward(model.module, vars(model.module).get("forward"), self._mode, self._compiles)
+            self._replayer = self._inner.replayer
+        else:
+            self._replayer = Replayer(self._plain, {"model": model, "forward": forward}, self._mode, self._compiles)
+        if self._compiles:
+            self._plain = torch.compile(self._plain)
 
-    def __call__(self, batch: Any) -> Tensor:
-        """Zero the gradients, run forward and backward, clip, and step. Returns the loss, detached."""
-        loss = self._padded(Training, batch)
-        return self._job.plain_step(batch) if loss is _ELSEWHERE else loss
+    def __call__(self, batch: Any) -> Any:
+        """Zero the gradients, run forward and backward, clip, and step. Returns what `loss_fn` did, detached."""
+        optimizer, device = self._optimizer, self._device()
+        batch, is_plain = _moved(batch, device), not self._replayer.serves(device)
+        update.zero_grad(optimizer)
+        with self._casting(device):
+            result = self._loss_fn(self._run(batch, is_plain), batch)
+        _loss_in(result).backward()
+        if self._max_grad_norm is not None:
+            parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+            torch.nn.utils.clip_grad_norm_(parameters, self._max_grad_norm)
+        if self._mode == "eager":
+            optimizer.step()
+        else:
+            update.step(optimizer)
+        return result.detach() if isinstance(result, Tensor) else tree_map_only(Tensor, Tensor.detach, dict(result))
 
     def predict(self, batch: Any) -> Any:
-        """The model's output in eval mode, detached, with the real rows only."""
-        job = self._job
-        with contextlib.ExitStack() as stack:
-            if training := [each for each in job.model.modules() if each.training]:
-                stack.callback(_set_training, training)
-                job.model.eval()
-            stack.enter_context(torch.inference_mode(False))  # the buffers are kept for training too
-            if (out := self._padded(Prediction, batch)) is not _ELSEWHERE:
-                return out
-            leaves, structure = tree_flatten(job.plain_output(batch, job.plain_call))
-            return tree_unflatten([each.detach() if isinstance(each, Tensor) else each for each in leaves], structure)
-
-    def _why_eager(self) -> str:
-        """Why no batch is padded, or ""."""
-        if self._mode == "eager":
-            return 'mode is "eager"'
-        if self._mode != "padded" and not Recorder.serves(self._job.device):
-            return f"the model is on {self._job.device}, and CUDA graphs need a CUDA device"
-        is_distributed = any(isinstance(each, DistributedDataParallel) for each in self._job.model.children())
-        if is_distributed or isinstance(self._job.model, DistributedDataParallel):
-            return "the model is a DistributedDataParallel"
-        return ""
-
-    def _padded(self, kind: type[Program], batch: Any) -> Any:
-        if self._mode in ("auto", "captured") and not Recorder.serves(self._job.device):
-            if self._mode == "auto":
-                return _ELSEWHERE
-            raise ValueError(f'mode is "captured", but {self._why_eager()}. Use "auto".')
-        if kind in self._refusals or self._why_eager():
-            return _ELSEWHERE
+        """The model's output in eval mode, detached."""
+        device, flags = self._device(), [(module, module.training) for module in self._model.modules()]
+        batch, is_plain = _moved(batch, device), not self._replayer.serves(device)
         try:
-            return self._run(kind, batch)
-        except Refusal as refusal:
-            if self._mode != "auto":
+            self._model.eval()
+            with (
+                torch.inference_mode(False),
+                torch.set_grad_enabled(self._predicts_with_gradients),
+                self._casting(device),
+            ):
+                return tree_map_only(Tensor, Tensor.detach, self._run(copy.copy(batch), is_plain))
+        except RuntimeError as error:
+            if self._predicts_with_gradients or "does not require grad" not in str(error):
                 raise
-            self._refusals[kind] = str(refusal)
-            if kind is Training:
-                self._job.update.release()
-            self._programs = {key: each for key, each in self._programs.items() if type(each) is not kind}
-            warnings.warn(f"{refusal} TrainStep takes eager steps instead.", stacklevel=3)
-            return _ELSEWHERE
-
-    def _run(self, kind: type[Program], given: Any) -> Any:
-        job, pools = self._job, isinstance(given, GraphBatch)
-        batch = given.to_pyg() if pools else given
-        if not isinstance(batch, Batch):
-            raise Refusal(f"Only a Batch or a GraphBatch can be padded, and this is a {type(given).__name__}.")
-        job.look()
-        if job.device != self._device:
-            self.reset()
-            self._device, self._recorder = job.device, None if self._mode == "padded" else Recorder(job.device)
-        if job.members != self._members or len(self._programs) > _MOST_PROGRAMS:
-            self._programs, self._members = {}, job.members
-        found = self._place(batch)
-        if isinstance(found, str):
-            self._eager[found] += 1
-            return _ELSEWHERE
-        buffers, counts = found
-        key = kind, buffers, job.modes, pools, kind is Training and counts[GRAPH] + 1 == buffers.size[GRAPH]
-        if key not in self._programs:
-            self._programs[key] = kind(job, buffers, self._recorder, pools)
-        LateErrors.raise_any()  # a replay runs none of the calls that would
-        premises = job.addresses(), job.half_type(), kind is Training and job.update.prepare(job.device)
-        self._rows = [self._rows[0] + sum(counts.values()), self._rows[1] + sum(buffers.size.values())]
-        return self._programs[key](given, lambda: buffers.fill(batch, counts), premises)
-
-    def _place(self, batch: Any) -> tuple[Buffers, Counts] | str:
-        """The buffers that take `batch`, or why it takes the plain loop."""
-        job = self._job
-        if any(map(torch.nn.parameter.is_lazy, job.parameters)):
-            return "the model's lazy parameters had no shapes yet"
-        if any(getattr(each, "requires_grad", False) for own in pyg.mappings(batch).values() for each in own.values()):
-            return "a field of the batch required a gradient"
-        layout, counts = next(((own, found) for own in self._sizes if (found := own.measure(batch))), (None, None))
-        if layout is None or counts is None:
-            if len(self._sizes) >= _MOST_LAYOUTS or not batch.num_graphs:
-                return "the batch was empty, or its fields were unlike those of earlier ones"
-            try:
-                layout = Layout(batch)
-            except (TypeError, ValueError, IndexError) as error:
-                raise Refusal(f"The batch cannot be padded: {error}") from error
-            if (counts := layout.measure(batch)) is None:
-                raise Refusal("The batch cannot be padded, since its fields disagree on its size.")
-        known = self._sizes.setdefault(layout, [])
-        if min(counts.values()) < 2 and any(
-            isinstance(each, torch.nn.BatchNorm1d) and each.training for each in job.modules
-        ):
-            return "a set had fewer than two rows, which batch norm treats apart"
-        if (size := layout.choose(counts, [each.size for each in known])) is None:
-            return "the batch was larger than all sizes"
-        if not any(each.size is size for each in known):
-            known.append(Buffers(layout, size, job.device))
-        return next(each for each in known if each.size is size), counts
+        finally:
+            for module, flag in flags:
+                module.training = flag
+        self._predicts_with_gradients = True
+        return self.predict(batch)
 
     def explain(self) -> str:
-        """What runs, at which sizes, and why any batch took the plain loop."""
-        if reason := self._why_eager():
-            return f"Steps are eager, since {reason}."
-        lines = [f"{kind.__name__} is eager. {reason}" for kind, reason in self._refusals.items()]
-        for each in self._programs.values():
-            parts = "" if getattr(each, "is_whole", True) else ", with the loss between two passes"
-            lines.append(
-                f"{type(each).__name__} padded to {each.buffers}{parts}: "
-                f"{each.calls} calls, {each.replays} of them replays."
-            )
-        if self._rows[1]:
-            lines.append(f"{1 - self._rows[0] / self._rows[1]:.1%} of all rows were padding.")
-        if any(isinstance(each, Training) for each in self._programs.values()) and not self._job.update.is_inside:
-            lines.append("The optimizer steps outside the graph, since it is of another kind or its settings vary.")
-        lines += [f"{count} calls were eager, since {reason}." for reason, count in self._eager.items()]
-        return "\n".join(lines) or "Nothing has run yet."
+        """What is replayed, at which capacities, or why not."""
+        return self._replayer.explain()
+
+    def _device(self) -> torch.device:
+        return self._optimizer.param_groups[0]["params"][0].device
+
+    def _casting(self, device: torch.device) -> contextlib.AbstractContextManager[Any]:
+        return contextlib.nullcontext() if self._autocast is None else torch.autocast(device.type, self._autocast)
+
+    def _run(self, batch: Any, is_plain: bool) -> Any:
+        if is_plain:
+            return self._plain(batch)
+        if self._inner is None:
+            return self._replayer(batch)
+        with _replacing_forward(self._inner):
+            return self._forward(self._model, batch)
+
+
+@contextlib.contextmanager
+def _replacing_forward(forward: CapturedForward) -> Iterator[None]:
+    attributes = vars(forward.model)
+    before, attributes["forward"] = attributes.get("forward"), forward
+    try:
+        yield
+    finally:
+        attributes["forward"] = before
+        if before is None:
+            del attributes["forward"]
+
+
+def _loss_in(result: Any) -> Tensor:
+    loss = result.get("loss") if isinstance(result, Mapping) else result
+    if isinstance(loss, Tensor) and loss.numel() == 1:
+        return loss
+    found = f"the shape {list(loss.shape)}" if isinstance(loss, Tensor) else f"a {type(loss).__name__}"
+    found = f"the keys {list(result)}" if isinstance(result, Mapping) and loss is None else found
+    raise ValueError(f'loss_fn must return a tensor of one value, or a dict with one as "loss", and gave {found}')
+
+
+def _moved(batch: Any, device: torch.device) -> Any:
+    """`batch` on the model's device. The caller's stays where it is."""
+    if isinstance(batch, GraphBatch):
+        return batch if batch.device == device else batch.to(device)
+    if isinstance(batch, BaseData):
+        values = (value for fields in pyg.mappings(batch).values() for value in fields.values())
+        if any(isinstance(value, Tensor) and value.device != device for value in values):
+            return copy.copy(batch).to(device, non_blocking=device.type == "cuda")
+    return batch

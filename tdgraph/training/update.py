@@ -1,106 +1,95 @@
-"""Clipping and the optimizer's step, in a form that a CUDA graph can replay."""
+"""The optimizer's step in two launches for each group, with little Python around them."""
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Iterator
+import operator
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from tdgraph.internals.training import has_step_hooks, mark_stepped
+from tdgraph.internals import training
+from tdgraph.ops.derived import mark_written
 
 _FUSED = (torch.optim.SGD, torch.optim.Adam, torch.optim.AdamW)
-_MOST_CHANGES = 3
+_GRAD, _LAYOUT = operator.attrgetter("grad"), operator.attrgetter("dtype", "device", "layout")
+_SPECIAL = ("differentiable", "capturable", "fused", "amsgrad")
 
 
-class Update:
-    """A replay reads each learning rate from a tensor. Any other setting is a constant of the graph.
+def zero_grad(optimizer: torch.optim.Optimizer) -> None:
+    if type(optimizer) not in _FUSED or "zero_grad" in vars(optimizer):
+        return optimizer.zero_grad()
+    for group in optimizer.param_groups:
+        for parameter in group["params"]:
+            parameter.grad = None
 
-    So an optimizer whose other settings keep changing, as under `OneCycleLR`, steps after the replay. So does any
-    optimizer but torch's SGD, Adam and AdamW.
+
+def step(optimizer: torch.optim.Optimizer) -> None:
+    """`optimizer.step()`, by torch's fused kernels where they are sure to agree with it.
+
+    Nothing is kept between calls, and the state stays as torch's own step leaves it, with its counts on the host. A
+    CUDA graph would save no launch here, and would freeze the settings.
     """
+    is_stock = type(optimizer) in _FUSED and not training.has_own_step(optimizer)
+    updates = [_prepare(optimizer, group) for group in optimizer.param_groups] if is_stock else [None]
+    if None in updates:
+        optimizer.step()
+        return
+    training.mark_stepped(optimizer)
+    with torch.no_grad():
+        for group, update in zip(optimizer.param_groups, updates):
+            if update:
+                (_sgd if type(optimizer) is torch.optim.SGD else _adam)(group, *update)
+                mark_written(update[0])
 
-    def __init__(self, optimizer: torch.optim.Optimizer, max_grad_norm: float | None) -> None:
-        self.optimizer, self.max_grad_norm = optimizer, max_grad_norm
-        self.is_inside, self._changes = False, 0
-        self._settings: Any = None
-        self._has_moved_steps = False
-        self._rates: dict[tuple[int, torch.device], tuple[Tensor, Any]] = {}  # and the value that each has
 
-    def parameters(self) -> list[Tensor]:
-        return [each for group in self.optimizer.param_groups for each in group["params"]]
+def _prepare(optimizer: Any, group: dict[str, Any]) -> list[list[Tensor]] | None:
+    """The parameters that have gradients, those, and each kind of state; or None if a fused kernel cannot take them."""
+    parameters = [parameter for parameter in group["params"] if parameter.grad is not None]
+    if not parameters:
+        return []
+    if any(map(group.get, _SPECIAL)) or any(
+        isinstance(number, Tensor) for number in (*group.values(), *group.get("betas", ()))
+    ):
+        return None
+    is_sgd = type(optimizer) is torch.optim.SGD
+    names = ("exp_avg", "exp_avg_sq", "step") if not is_sgd else ("momentum_buffer",) * bool(group["momentum"])
+    states = list(map(optimizer.state.get, parameters))
+    try:
+        lists = [parameters, list(map(_GRAD, parameters)), *([state[name] for state in states] for name in names)]
+        tensors = [tensor for tensors in lists[:4] for tensor in tensors]
+        ((dtype, device, layout),) = set(map(_LAYOUT, tensors))
+    except (TypeError, KeyError, AttributeError, ValueError):  # the first step, or tensors of several kinds
+        return None
+    is_known = dtype in (torch.float32, torch.float64) and device.type in ("cpu", "cuda") and layout is torch.strided
+    if not (is_known and all(map(Tensor.is_contiguous, tensors))) or set(map(type, parameters)) != {torch.nn.Parameter}:
+        return None
+    return lists if len(set(map(id, parameters))) == len(parameters) and (is_sgd or lists[4][0].is_cpu) else None
 
-    def state(self) -> list[Tensor]:
-        return [each for own in self.optimizer.state.values() for each in own.values() if isinstance(each, Tensor)]
 
-    def prepare(self, device: torch.device) -> Any:
-        """Call this before each step. It returns what must stay the same for a replay to hold."""
-        groups, parameters = self.optimizer.param_groups, self.parameters()
-        settings = [
-            repr([item for item in group.items() if item[0] not in ("params", "lr", "param_names")]) for group in groups
-        ]
-        self._changes += self._settings is not None and settings != self._settings and self.is_inside
-        self._settings = settings
-        self.is_inside = (
-            type(self.optimizer) in _FUSED
-            and device.type in ("cpu", "cuda")
-            and self._changes < _MOST_CHANGES
-            and not (has_step_hooks(self.optimizer) or any(group["differentiable"] for group in groups))
-            and all(each.dtype in (torch.float32, torch.float64) and each.device == device for each in parameters)
-        )
-        members = [list(map(id, group["params"])) for group in groups], list(map(Tensor.data_ptr, parameters))
-        if not self.is_inside:
-            self.release()
-            return members
-        for at, group in enumerate(groups):
-            dtype = torch.float32 if device.type == "cuda" else torch.float64  # as the fused kernels read it
-            rate, before = self._rates.get((at, device)) or (torch.zeros((), dtype=dtype, device=device), None)
-            if isinstance(group["lr"], Tensor) or isinstance(before, Tensor) or group["lr"] != before:
-                self._rates[at, device] = rate.fill_(group["lr"]), group["lr"]
-        for own in self.optimizer.state.values():
-            if isinstance(step := own.get("step"), Tensor) and (step.device != device or step.dtype != torch.float32):
-                own["step"], self._has_moved_steps = step.to(device, torch.float32), True
-        mark_stepped(self.optimizer)
-        return members, settings, list(map(Tensor.data_ptr, self.state()))
+def _sgd(group: dict[str, Any], parameters: list[Tensor], gradients: list[Tensor], *momenta: list[Tensor]) -> None:
+    settings = {name: group[name] for name in ("weight_decay", "momentum", "lr", "dampening", "nesterov", "maximize")}
+    training.fused_sgd(parameters, gradients, momenta[0] if momenta else [], **settings, is_first_step=False)
 
-    def release(self) -> None:
-        """The ordinary step reads its counts on the host, so they go back there."""
-        for group in self.optimizer.param_groups if self._has_moved_steps else ():
-            for own in map(self.optimizer.state.get, group["params"]):
-                if own and "step" in own and not (group.get("fused") or group.get("capturable")):
-                    own["step"] = own["step"].cpu()
-        self._has_moved_steps = False
 
-    def clip(self) -> None:
-        if self.max_grad_norm is not None:
-            torch.nn.utils.clip_grad_norm_(self.parameters(), self.max_grad_norm)
-
-    def step_inside(self, device: torch.device) -> None:
-        """A step that must first make its state is the ordinary one. A program is captured only after that."""
-        if not self.is_inside:
-            return
-        is_ready = all(
-            each.grad is None
-            or (not each.grad.is_sparse and (self.optimizer.state.get(each) or group.get("momentum") == 0))
-            for group in self.optimizer.param_groups
-            for each in group["params"]
-        )
-        with self._fused(device) if is_ready else contextlib.nullcontext():
-            self.optimizer.step()
-
-    @contextlib.contextmanager
-    def _fused(self, device: torch.device) -> Iterator[None]:
-        is_capturing = device.type == "cuda" and torch.cuda.is_current_stream_capturing()
-        with contextlib.ExitStack() as stack:
-            for at, group in enumerate(self.optimizer.param_groups):
-                changed = {
-                    "lr": self._rates[at, device][0],
-                    "fused": True,
-                    "foreach": False,
-                    "capturable": is_capturing,
-                }
-                stack.callback(group.update, {name: group[name] for name in changed if name in group})
-                group.update({name: value for name, value in changed.items() if name in group})
-            yield
+def _adam(
+    group: dict[str, Any], parameters: list[Tensor], gradients: list[Tensor], means: list[Tensor],
+    squares: list[Tensor], steps: list[Tensor],
+) -> None:  # fmt: skip
+    counts = [count + 1 for count in map(Tensor.item, steps)]
+    on_device = {count: parameters[0].new_full((), count, dtype=torch.float32) for count in set(counts)}
+    settings = {name: group[name] for name in ("lr", "weight_decay", "eps", "maximize", "amsgrad")}
+    update = training.fused_adamw if group["decoupled_weight_decay"] else training.fused_adam
+    beta1, beta2 = group["betas"]
+    update(
+        parameters,
+        gradients,
+        means,
+        squares,
+        [],
+        list(map(on_device.get, counts)),
+        beta1=beta1,
+        beta2=beta2,
+        **settings,
+    )  # type: ignore[arg-type]
+    training.add_to_all(steps, [steps[0].new_ones(())] * len(steps))

@@ -1,0 +1,244 @@
+"""torch functions that are recorded by formulas of ours, with autograd above them.
+
+torch would choose a fused operator by the device, the strides or the sizes, such as cuDNN's, or one whose
+derivatives fix a size. Each function here has torch's signature, after `twice`, which says whether the forward pass
+takes a derivative. It may return `NotImplemented`.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+import types
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from tdgraph.internals.dispatch import ASSERT, BATCH_NORM_IN_EVAL, SEGMENT_REDUCE
+from tdgraph.internals.symbolic import example
+from tdgraph.ops.batch_norm import batch_norm
+from tdgraph.static.attention import scaled_dot_product_attention
+from tdgraph.static.decompositions import is_symbolic
+
+COMPOSITES: dict[Any, Callable[..., Any]] = {F.scaled_dot_product_attention: scaled_dot_product_attention}
+
+
+def stands_for(*functions: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    def register(composite: Callable[..., Any]) -> Callable[..., Any]:
+        COMPOSITES.update(dict.fromkeys(functions, composite))
+        return composite
+
+    return register
+
+
+@functools.cache
+def opened(function: Any) -> Callable[..., Any]:
+    """A function of `torch.nn.functional` whose inner calls a function mode sees, in place of the call itself."""
+    names = {**function.__globals__, "has_torch_function": lambda _: False}
+    return types.FunctionType(function.__code__, names, argdefs=function.__defaults__)
+
+
+# Norms.
+
+
+def _affine(normed: Tensor, weight: Tensor | None, bias: Tensor | None, trailing: int, dtype: torch.dtype) -> Tensor:
+    """`weight` and `bias` are followed by so many dimensions of `normed`."""
+    normed = normed if weight is None else normed * weight[(..., *[None] * trailing)]
+    return (normed if bias is None else normed + bias[(..., *[None] * trailing)]).to(dtype)
+
+
+def _standardized(x: Tensor, dims: Sequence[int], eps: float) -> Tensor:
+    x = x.to(torch.promote_types(x.dtype, torch.float32))
+    centred = x - x.mean(dims, keepdim=True)
+    return centred * (centred.square().mean(dims, keepdim=True) + eps).rsqrt()
+
+
+def _norm_dtype(x: Tensor) -> torch.dtype:
+    """CUDA's autocast runs these norms in float32."""
+    return torch.promote_types(x.dtype, torch.float32) if x.is_cuda and torch.is_autocast_enabled("cuda") else x.dtype
+
+
+@stands_for(F.batch_norm)
+def _batch_norm(
+    twice: bool, input: Tensor, running_mean: Any, running_var: Any, weight: Any = None, bias: Any = None,
+    training: bool = False, momentum: float = 0.1, eps: float = 1e-5,
+) -> Tensor:  # fmt: skip
+    if training:
+        rows = input if input.dim() == 2 else input.movedim(1, -1).flatten(0, -2)
+        if rows.shape[0] < 2:
+            raise ValueError("batch norm needs more than one row")
+        out = batch_norm(rows, running_mean, running_var, weight, bias, float(momentum), eps)
+        return out if input.dim() == 2 else out.view(input.movedim(1, -1).shape).movedim(-1, 1).contiguous()
+    if not (torch.is_grad_enabled() and any(getattr(part, "requires_grad", False) for part in (input, weight, bias))):
+        return BATCH_NORM_IN_EVAL(input, weight, bias, running_mean, running_var, momentum, eps)[0]
+    scale, trailing = (running_var + eps).rsqrt(), input.dim() - 2
+    centred = input - running_mean[(..., *[None] * trailing)]
+    return _affine(centred, scale if weight is None else scale * weight, bias, trailing, input.dtype)
+
+
+@stands_for(F.layer_norm)
+def _layer_norm(
+    twice: bool, input: Tensor, normalized_shape: Any, weight: Any = None, bias: Any = None, eps: float = 1e-5
+) -> Any:
+    dims = range(-len(normalized_shape), 0)
+    if not (twice or is_symbolic(*input.shape[dims.start :])) or input.shape[dims.start :] != tuple(normalized_shape):
+        return NotImplemented
+    return _affine(_standardized(input, dims, eps), weight, bias, 0, _norm_dtype(input))
+
+
+@stands_for(F.group_norm)
+def _group_norm(
+    twice: bool, input: Tensor, num_groups: int, weight: Any = None, bias: Any = None, eps: float = 1e-5
+) -> Any:
+    if not (twice or is_symbolic(*input.shape[1:])):
+        return NotImplemented
+    normed = _standardized(input.unflatten(1, (num_groups, -1)), range(2, input.dim() + 1), eps).flatten(1, 2)
+    return _affine(normed, weight, bias, input.dim() - 2, _norm_dtype(input))
+
+
+@stands_for(F.instance_norm)
+def _instance_norm(
+    twice: bool, input: Tensor, running_mean: Any = None, running_var: Any = None, weight: Any = None, bias: Any = None,
+    use_input_stats: bool = True, momentum: float = 0.1, eps: float = 1e-5,
+) -> Any:  # fmt: skip
+    if not use_input_stats:
+        return _batch_norm(twice, input, running_mean, running_var, weight, bias, False, momentum, eps)
+    dims = list(range(2, input.dim()))
+    if math.prod(input.shape[2:]) < 2:
+        raise ValueError("instance norm needs more than one entry")
+    for running, statistic in ((running_mean, torch.mean), (running_var, torch.var)):
+        if running is not None:
+            running.data.lerp_(statistic(input.detach(), dims).mean(0).to(running.dtype), momentum)
+    return _affine(_standardized(input, dims, eps), weight, bias, len(dims), input.dtype)
+
+
+# Recurrent cells and layers.
+
+
+@stands_for(torch.gru_cell)
+def _gru_cell(
+    twice: bool, x: Tensor, hx: Tensor, w_ih: Tensor, w_hh: Tensor, b_ih: Any = None, b_hh: Any = None
+) -> Any:
+    width = hx.shape[-1]
+    (gates, new), (hidden_gates, hidden) = (
+        F.linear(*layer).split([2 * width, width], -1) for layer in ((x, w_ih, b_ih), (hx, w_hh, b_hh))
+    )
+    reset, keep = (gates + hidden_gates).sigmoid().chunk(2, -1)
+    new = (new + reset * hidden).tanh()
+    return new + keep * (hx.to(new.dtype) - new)
+
+
+@stands_for(torch.lstm_cell)
+def _lstm_cell(twice: bool, x: Tensor, hx: Any, w_ih: Tensor, w_hh: Tensor, b_ih: Any = None, b_hh: Any = None) -> Any:
+    enter, forget, new, leave = (F.linear(x, w_ih, b_ih) + F.linear(hx[0], w_hh, b_hh)).chunk(4, -1)
+    cell = forget.sigmoid() * hx[1].to(new.dtype) + enter.sigmoid() * new.tanh()
+    return leave.sigmoid() * cell.tanh(), cell
+
+
+def _recurrent(
+    cell: Callable[..., Any], twice: bool, x: Tensor, hx: Any, weights: Any, has_biases: Any, layers: Any,
+    dropout: Any, train: Any, bidirectional: Any, batch_first: Any,
+) -> Any:  # fmt: skip
+    """The steps are unrolled, so their number is fixed by a guard."""
+    directions, count, is_pair = 1 + bool(bidirectional), 4 if has_biases is True else 2, not isinstance(hx, Tensor)
+    if not isinstance(has_biases, bool) or len(weights) != layers * directions * count:  # packed, or projected
+        return NotImplemented
+    steps, finals = list(x.unbind(int(batch_first))), []
+    for layer in range(layers):
+        steps, sweeps = [F.dropout(step, dropout, train) for step in steps] if layer else steps, []
+        for at in range(layer * directions, (layer + 1) * directions):
+            state, outs, order = (hx[0][at], hx[1][at]) if is_pair else hx[at], [], -1 if at % directions else 1
+            for step in steps[::order]:
+                state = cell(twice, step, state, *weights[at * count : (at + 1) * count])
+                outs.append(state[0] if is_pair else state)
+            sweeps.append(outs[::order])
+            finals.append(state if is_pair else (state,))
+        steps = [torch.cat(parts, -1) for parts in zip(*sweeps)]
+    return torch.stack(steps, int(batch_first)), *map(torch.stack, zip(*finals))
+
+
+COMPOSITES[torch.gru] = functools.partial(_recurrent, _gru_cell)
+COMPOSITES[torch.lstm] = functools.partial(_recurrent, _lstm_cell)
+COMPOSITES[torch.rnn_tanh] = functools.partial(_recurrent, lambda _, *args: torch.rnn_tanh_cell(*args))
+COMPOSITES[torch.rnn_relu] = functools.partial(_recurrent, lambda _, *args: torch.rnn_relu_cell(*args))
+
+
+# Functions whose own form for fake tensors skips a check, or fixes a size.
+
+
+@stands_for(F.one_hot)
+def _one_hot(twice: bool, tensor: Tensor, num_classes: Any = -1) -> Tensor:
+    classes = tensor.max().item() + 1 if num_classes == -1 else num_classes
+    return tensor.new_zeros((*tensor.shape, classes)).scatter(-1, tensor.unsqueeze(-1), 1)
+
+
+def _numbers(data: Any) -> list[Any]:
+    return [number for part in data for number in _numbers(part)] if isinstance(data, (list, tuple)) else [data]
+
+
+@stands_for(torch.tensor, torch.as_tensor)
+def _tensor(
+    twice: bool, data: Any, dtype: Any = None, device: Any = None, requires_grad: bool = False, **_: Any
+) -> Any:
+    numbers = _numbers(data)
+    if not isinstance(data, Tensor) and any(is_symbolic(number) or isinstance(number, Tensor) for number in numbers):
+        kinds = [
+            number.dtype if isinstance(number, Tensor) else torch.tensor(example(number)).dtype for number in numbers
+        ]
+        dtype = dtype or functools.reduce(torch.promote_types, kinds)
+
+        def stacked(part: Any) -> Tensor:
+            if isinstance(part, (list, tuple)):
+                return torch.stack(list(map(stacked, part)))
+            if isinstance(part, Tensor):
+                return part.detach().reshape(()).to(device or "cpu", dtype)
+            return torch.full((), part, dtype=dtype, device=device)
+
+        return stacked(data).requires_grad_(requires_grad)
+    return NotImplemented
+
+
+@stands_for(Tensor.new_tensor)
+def _new_tensor(twice: bool, like: Tensor, data: Any, dtype: Any = None, device: Any = None, **rest: Any) -> Any:
+    return _tensor(twice, data, dtype or like.dtype, device or like.device, **rest)
+
+
+@stands_for(SEGMENT_REDUCE)
+def _segment_reduce(
+    twice: bool, data: Tensor, reduce: str, *, lengths: Any = None, offsets: Any = None, axis: int = 0,
+    initial: Any = None, **_: Any,
+) -> Any:  # fmt: skip
+    """PyG's `segment` and `softmax` call it when they are given `ptr`."""
+    lengths = offsets.diff() if lengths is None else lengths
+    if axis or lengths.dim() != 1 or (initial is not None and reduce != "mean") or initial:
+        return NotImplemented
+    rows = [-1] + [1] * (data.dim() - 1)
+    index = torch.repeat_interleave(lengths, output_size=data.shape[0]).long().view(rows).expand_as(data)
+    empty = {"sum": 0, "mean": math.nan if initial is None else 0, "max": -math.inf, "min": math.inf, "prod": 1}[reduce]
+    start, name = data.new_full((lengths.shape[0], *data.shape[1:]), empty), {"max": "amax", "min": "amin"}
+    return start.scatter_reduce(0, index, data, name.get(reduce, reduce), include_self=False)
+
+
+def _cofactors(matrices: Tensor) -> Tensor:
+    a, b, c = matrices.unbind(-2)
+    return torch.stack([torch.linalg.cross(b, c), torch.linalg.cross(c, a), torch.linalg.cross(a, b)], -2)
+
+
+@stands_for(torch.det, Tensor.det, torch.linalg.det)
+def _determinant(twice: bool, cells: Tensor) -> Any:
+    """Of 3 × 3 matrices, as for a cell's volume. A GPU's solver waits for the host."""
+    if cells.shape[-2:] != (3, 3):
+        return NotImplemented
+    a, b, c = cells.unbind(-2)
+    return (a * torch.linalg.cross(b, c)).sum(-1)
+
+
+@stands_for(torch.inverse, Tensor.inverse, torch.linalg.inv)
+def _inverse(twice: bool, cells: Tensor) -> Any:
+    if (determinant := _determinant(twice, cells)) is NotImplemented:
+        return NotImplemented
+    ASSERT((determinant != 0).all())
+    return _cofactors(cells).mT / determinant[..., None, None]

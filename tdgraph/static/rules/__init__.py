@@ -1,0 +1,31 @@
+"""The padding rules, one file for each family of operators. Importing this fills `padder.RULES`."""
+
+from tdgraph.static.rules import (
+    attention,
+    factories,
+    indexing,
+    kernels,
+    norms,
+    ordering,
+    pointwise,
+    products,
+    reductions,
+    selection,
+    views,
+    windows,
+)
+
+__all__ = [
+    "attention",
+    "factories",
+    "indexing",
+    "kernels",
+    "norms",
+    "ordering",
+    "pointwise",
+    "products",
+    "reductions",
+    "selection",
+    "views",
+    "windows",
+]
