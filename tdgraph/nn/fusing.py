@@ -36,7 +36,10 @@ def fuse(model: Model) -> Model:
 
 
 def explain(model: torch.nn.Module) -> str:
-    """A line for each message passing layer of `model`: whether it is fused, and if not, why."""
+    """A line for each message passing layer of `model`: whether it is fused, and if not, why.
+
+    After them comes the report of each captured module.
+    """
     lines = []
     for name, layer in model.named_modules():
         if not isinstance(layer, (MessagePassing, PlainGPSConv)):
@@ -51,4 +54,9 @@ def explain(model: torch.nn.Module) -> str:
         lines.append(
             f"{name or 'the model'} ({type(layer).__name__}): {f'not fused, since {reason}' if reason else 'fused'}"
         )
-    return "\n".join(lines) or "The model has no message passing layers."
+    lines = lines or ["The model has no message passing layers."]
+    for name, module in model.named_modules():
+        report = getattr(vars(module).get("forward"), "explain", None)
+        if callable(report):
+            lines.append(f"{name}: {report()}" if name else report())
+    return "\n".join(lines)
