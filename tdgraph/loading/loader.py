@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 import torch
 from torch.utils.data import DataLoader as TorchLoader
-from torch.utils.data import IterableDataset
+from torch.utils.data import IterableDataset, IterDataPipe
 
 from tdgraph.datasets import GraphDataset
 from tdgraph.disk.pickling import keep_molecules_whole
@@ -24,6 +24,7 @@ from tdgraph.loading.finish import Finisher, batch_steps
 from tdgraph.loading.sampling import Tickets, Turn, draw_seed, epoch_keeper, length
 from tdgraph.loading.served import Served
 from tdgraph.loading.sources import NotPacked, Resolver, unwrapped, writable
+from tdgraph.loading.stream import Stream, start_stream_worker
 from tdgraph.loading.transformed import chain_of
 from tdgraph.packed import put
 from tdgraph.packed.field import Fields, with_defaults
@@ -175,6 +176,10 @@ class DataLoader(TorchLoader):  # type: ignore[type-arg]
             settings["pin_memory"] = False  # `PackedBatch.open` pins what goes to a GPU
         if isinstance(self.dataset, IterableDataset) or self.batch_sampler is None:
             settings["collate_fn"] = StreamPacker(self.collate_fn)
+            is_plain_stream = isinstance(self.dataset, IterableDataset) and not isinstance(self.dataset, IterDataPipe)
+            if is_plain_stream and self.batch_size and self.collate_fn is self._collater:
+                settings["dataset"] = Stream(self.dataset, self.batch_size)
+                settings["worker_init_fn"] = functools.partial(start_stream_worker, self.worker_init_fn)
             return inner
         settings.update(
             dataset=Fetcher(self.dataset, self.collate_fn, self._packed_source()),

@@ -443,3 +443,17 @@ def test_only_cuda_gets_a_copy_that_the_host_does_not_wait_for():
     with Copies():
         list(DataLoader([(A(), torch.ones(1))] * 2, 2, device="meta"))
     assert waits and all(waits)
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_stream_that_reuses_its_memory(workers):
+    class Reusing(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            assert not workers or torch.utils.data.get_worker_info().dataset is self
+            graph = A()
+            for number in range(50):
+                graph.x.numpy()[:] = number
+                yield graph
+
+    batches = DataLoader(Reusing(), 5, num_workers=workers)
+    assert torch.cat([batch.x[::2, 0] for batch in batches]).tolist() == list(range(50))
