@@ -46,7 +46,7 @@ def require_all() -> None:
 
 def _require_torch() -> None:
     require("torch.optim.optimizer", "_global_optimizer_pre_hooks", "_global_optimizer_post_hooks")
-    require("torch.nn.modules.module", "_global_forward_pre_hooks", "_global_forward_hooks")
+    require("torch", "Tensor._base")
     require("torch.utils._python_dispatch", "TorchDispatchMode")
     require("torch.utils._pytree", "tree_flatten", "tree_unflatten")
     require("torch", "_C._are_functorch_transforms_active", "_C._functorch.is_legacy_batchedtensor", "_C._is_tracing")

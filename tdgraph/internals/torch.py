@@ -5,8 +5,7 @@ from __future__ import annotations
 import ctypes
 import sys
 import traceback
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -134,16 +133,6 @@ def has_hooks(module: torch.nn.Module) -> bool:
     )
 
 
-def has_own_parameters(module: torch.nn.Module) -> bool:
-    return bool(module._parameters)
-
-
-@contextmanager
-def hooking_all_modules(before: Any, after: Any) -> Iterator[None]:
-    """Global forward hooks. torch's own functions give them new keys each time, for which it compiles again."""
-    hooks = torch.nn.modules.module
-    hooks._global_forward_pre_hooks[-1], hooks._global_forward_hooks[-1] = before, after
-    try:
-        yield
-    finally:
-        del hooks._global_forward_pre_hooks[-1], hooks._global_forward_hooks[-1]
+def base_of(view: Tensor) -> Tensor | None:
+    """The tensor that `view` is a view of."""
+    return view._base

@@ -11,8 +11,7 @@ from torch_geometric import nn as pyg
 
 from tdgraph.internals.torch import assert_on_device, has_hooks, is_traced
 from tdgraph.nn.fused import is_dense
-from tdgraph.nn.masks import guarded, known_offsets
-from tdgraph.nn.pool import one_segment
+from tdgraph.nn.masks import known_offsets, one_segment
 from tdgraph.ops.attention import segment_attention
 from tdgraph.ops.grouping import group
 
@@ -64,9 +63,9 @@ class GPSConv(pyg.GPSConv):
         return normed(self.norm3, out + self.mlp(out))
 
     def _attend(self, x: Tensor, ptr: Tensor) -> Tensor:
-        own, x = self.attn, guarded(x).clone()  # the backward pass needs it, and a residual may add to it in place
+        own, x = self.attn, x.clone()  # the backward pass needs it, and a residual may add to it in place
         biases = [None] * 3 if own.in_proj_bias is None else own.in_proj_bias.chunk(3)
         parts = (F.linear(x, *each) for each in zip(own.in_proj_weight.chunk(3), biases))
         q, k, v = (each.unflatten(1, (own.num_heads, own.head_dim)) for each in parts)
         out = segment_attention(q, k, v, ptr, own.dropout if own.training else 0.0).flatten(1)
-        return guarded(F.linear(out, own.out_proj.weight, own.out_proj.bias))  # as in torch, no hook of it runs
+        return F.linear(out, own.out_proj.weight, own.out_proj.bias)  # as in torch, no hook of it runs

@@ -1,26 +1,33 @@
-"""`ignore_padding`. It changes no model: while it lasts, it replaces a few functions, and adds two global hooks."""
+"""`ignore_padding`: it tags the fields of a batch, and acts on the calls whose arguments have tags.
+
+Tags travel below autograd, where operations are few (provenance.py). Calls are replaced above it (norms.py), so the
+backward pass needs no tags, and may run after the block.
+"""
 
 from __future__ import annotations
 
 import contextlib
-import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
-import torch.nn.functional as F
-from torch_geometric.nn import Linear
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
-from tdgraph.internals.torch import has_own_parameters, hooking_all_modules
-from tdgraph.nn import norms
-from tdgraph.nn.masks import Active, Masks, guarded, guarded_apart, guarded_result
+from tdgraph.nn.masks import Tracker, active, refuse_checkpoint, tensors_in
+from tdgraph.nn.norms import STAND_INS, real_values
+from tdgraph.nn.padded_fields import mark_fields
+from tdgraph.nn.provenance import UNRELATED, Axis, Tag
+
+_FACTORIES = {"empty", "zeros", "ones", "full", "rand", "randn", "arange", "expand"}
+_BACKWARD = (Tensor.backward, torch.autograd.backward, torch.autograd.grad)
 
 
 def ignore_padding(batch: Any) -> contextlib.AbstractContextManager[None]:
-    """Within this block, batch norm, PyG's graph-wise norms and tdgraph's pools leave out the padding of `batch`.
+    """Within this block and thread, norms and pools leave out the padding of whatever is computed from `batch` there.
 
     Args:
-        batch: a `Batch` or a `GraphBatch` that `pad_to` padded, with a different size for each set.
+        batch: a `Batch` or a `GraphBatch` that `pad_to` padded.
 
     >>> import torch
     >>> from torch_geometric.data import Data
@@ -31,63 +38,111 @@ def ignore_padding(batch: Any) -> contextlib.AbstractContextManager[None]:
     ...     global_mean_pool(batch.x, None)
     tensor([[1.]])
     """
-    kinds = [*getattr(batch, "node_types", ()), *getattr(batch, "edge_types", ())]
-    stores = {"": batch, **{f" of {kind!r}": batch[kind] for kind in kinds}}
-    masks, sets = Masks([], []), {}
-    for label, store in stores.items():
-        sizes = {}
-        for level in ("node", "edge", "face", "graph"):
-            if (mask := getattr(store, f"{level}_mask", None)) is not None:
-                masks.real.append(mask)
-                sizes[level] = len(mask)
-        if "edge" not in sizes and (edges := getattr(store, "edge_index", None)) is not None:
-            sizes["edge"] = edges.shape[1]
-        sets.update({f"{level}s{label}": size for level, size in sizes.items()})
-        if "node" in sizes and getattr(store, "ptr", None) is not None:
-            masks.vectors.append((store.batch, store.ptr))
     if getattr(batch, "graph_mask", None) is None:
         raise ValueError("This batch has no 'graph_mask'. Pad it first, by pad_to.")
-    for mask in masks.real:
-        if len(alike := [name for name, size in sets.items() if size == len(mask)]) > 1:
-            raise ValueError(
-                f"The batch has {len(mask)} {' and as many '.join(alike)}. Pad each set to a size of its own, since "
-                "a tensor's rows must tell which set it belongs to."
-            )
-    return masking(masks)
-
-
-def _is_guarded(module: torch.nn.Module) -> bool:
-    return has_own_parameters(module) and not isinstance(module, torch.nn.BatchNorm1d)  # which guards itself
-
-
-def _before(module: torch.nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
-    guard = guarded if isinstance(module, (torch.nn.Linear, Linear)) else guarded_apart
-    return tuple(guard(each) for each in args) if _is_guarded(module) and torch.is_grad_enabled() else None
-
-
-def _after(module: torch.nn.Module, args: Any, out: Any) -> Any:
-    is_needed = torch.is_grad_enabled() or (Active.masks is not None and Active.masks.is_loud)
-    return guarded_result(out) if _is_guarded(module) and is_needed else None
-
-
-@functools.cache  # torch.compile compiles again for another function object
-def _standing_in(function: Callable[..., Any], plain: Any) -> Callable[..., Any]:
-    return lambda *args, **kwargs: function(plain, *args, **kwargs)
-
-
-_REPLACED = [(F, "batch_norm", norms.batch_norm), *((each, "forward", norms.graph_norm) for each in norms.GRAPH_NORMS)]
+    return _block(batch)
 
 
 @contextlib.contextmanager
-def masking(masks: Masks) -> Iterator[None]:
-    """`ignore_padding` for known masks. An inner block takes the place of an outer one."""
+def _block(batch: Any) -> Iterator[None]:
+    """An inner block adds its batch to the outer one's. All tags end with the outermost."""
     with contextlib.ExitStack() as stack:
-        if Active.masks is None:
-            for owner, name, function in _REPLACED:
-                plain = getattr(owner, name)
-                stack.callback(setattr, owner, name, plain)
-                setattr(owner, name, _standing_in(function, plain))
-            stack.enter_context(hooking_all_modules(_before, _after))
-        stack.callback(setattr, Active, "masks", Active.masks)
-        Active.masks = masks
+        tracker = active.tracker or Tracker()
+        with tracker.paused():
+            mark_fields(tracker, batch)
+        if active.tracker is None:
+            stack.callback(setattr, active, "tracker", None)
+            active.tracker = tracker
+            stack.enter_context(tracker)
+            stack.enter_context(_RealRows(tracker))
         yield
+
+
+class _Count(int):
+    """The size of a padded dimension, so that `torch.zeros(x.size(0))` comes from `x` too."""
+
+    mask: Tensor
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return int, (int(self),)
+
+
+class _RealRows(TorchFunctionMode):
+    def __init__(self, tracker: Tracker) -> None:
+        super().__init__()
+        self.tracker = tracker
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        tracker, kwargs, name = self.tracker, kwargs or {}, getattr(func, "__name__", "")
+        if tracker.is_paused:
+            return func(*args, **kwargs)
+        if func in _BACKWARD:
+            return self._backward(func, args, kwargs)
+        if func is Tensor.size or func == Tensor.shape.__get__:  # type: ignore[attr-defined]
+            return self._size(*args, **kwargs) if tracker.tag(args[0]).axes else func(*args, **kwargs)
+        operands = tensors_in([args, *kwargs.values()])
+        tags = [tracker.tag(x) for x in operands]
+        if any(tag is not UNRELATED for tag in tags):
+            if func in STAND_INS and (result := STAND_INS[func](tracker, *args, **kwargs)) is not None:
+                refuse_checkpoint()
+                return result
+            is_in_place = name == "__setitem__" or name.startswith("__i") or name.endswith("_") > name.endswith("__")
+            if func is Tensor.__deepcopy__:  # it copies the storage
+                return tracker.mark(func(*args, **kwargs), tags[0])
+            if learned := [tag for x, tag in zip(operands, tags) if x.requires_grad]:
+                refuse_checkpoint()
+                if torch.is_grad_enabled() and not is_in_place and any(tag is UNRELATED for tag in learned):
+                    return self._guarded(func, name, args, kwargs)
+        result = func(*args, **kwargs)
+        if name.removeprefix("new_") in _FACTORIES or name.startswith("scatter_messages"):
+            self._mark_counted(result, name, [*args, *kwargs.values()])
+        return result
+
+    def _backward(self, func: Any, args: Any, kwargs: Any) -> Any:
+        with self.tracker.paused():
+            gradients = func(*args, **kwargs)
+        if isinstance(gradients, tuple):  # such as forces
+            for x, gradient in zip(args[1], gradients):
+                if gradient is not None and isinstance(x, Tensor) and gradient.shape == x.shape:
+                    self.tracker.mark(gradient, self.tracker.tag(x))
+        return gradients
+
+    def _size(self, x: Tensor, dim: int | None = None) -> Any:
+        sizes, tag = list(x.shape), self.tracker.tag(x)
+        for axis in tag.axes:
+            if len(axis.real) == sizes[axis.dim] and len(tag.on([axis.dim])) == 1:
+                count = sizes[axis.dim] = _Count(sizes[axis.dim])
+                count.mask = axis.real
+        return torch.Size(sizes) if dim is None else sizes[dim]
+
+    def _mark_counted(self, out: Tensor, name: str, args: list[Any]) -> None:
+        """Tag a new tensor by the sizes that it was asked to have."""
+        if name.startswith("scatter_messages"):
+            sizes = args[5:6]
+        elif name == "arange":
+            sizes = [size for size in args[:2] if isinstance(size, _Count)]
+        else:
+            whole = next((size for size in args if isinstance(size, (tuple, list))), None)
+            sizes = [size for size in args if isinstance(size, int)] if whole is None else list(whole)
+        tag = self.tracker.tag(out)
+        for dim, (size, actual) in enumerate(zip(sizes, out.shape)):
+            if isinstance(size, _Count) and size == actual and not tag.on([dim]):
+                tag = Tag((*tag.axes, Axis(dim, size.mask)), (size.mask,) if name == "arange" else tag.targets)
+                self.tracker.mark(out, tag)
+
+    def _guarded(self, func: Any, name: str, args: Any, kwargs: Any) -> Any:
+        """A call on padded rows and a parameter. Padding goes in as a finite value, and no gradient comes back from it.
+
+        Otherwise a NaN in it, even times a gradient of 0, would reach the gradient of the parameter.
+        """
+        tracker, filler = self.tracker, int("div" in name or "pow" in name)
+
+        def guard(x: Any, is_result: bool = False) -> Any:
+            if type(x) in (tuple, list):
+                return type(x)(guard(part, is_result) for part in x)
+            if not (tag := tracker.tag(x)).axes or not x.is_floating_point():
+                return x
+            with tracker.paused():
+                return tracker.mark(torch.where(real_values(x, tag.axes), x, x.detach() if is_result else filler), tag)
+
+        return guard(func(*guard(args), **{key: guard(value) for key, value in kwargs.items()}), is_result=True)

@@ -15,7 +15,7 @@ from torch import Tensor
 from torch_geometric.nn.aggr import Aggregation
 
 from tdgraph.internals.torch import needs_plain_ops
-from tdgraph.nn.masks import known_offsets, real_rows
+from tdgraph.nn.masks import active, is_padded, known_offsets, one_segment
 from tdgraph.ops import tracing
 from tdgraph.ops.checks import as_segments
 from tdgraph.ops.grouping import Groups, group, index_rows
@@ -39,15 +39,16 @@ def _given(index: Tensor | None) -> Tensor:
 
 
 def _groups(index: Tensor | None, ptr: Tensor | None, size: int | None) -> Groups:
-    if ptr is None and (known := known_offsets(index)) is not None:
+    if ptr is None and active.tracker is not None and (known := known_offsets(index)) is not None:
         ptr = known if size is None or (isinstance(size, int) and size == known.shape[0] - 1) else None
     return group(_given(index), size) if ptr is None else Groups(ptr.reshape(-1), None)
 
 
-def one_segment(rows: Tensor) -> Tensor:
-    """The offsets of one graph that has all `rows`, but for padding."""
-    mask = real_rows(rows)
-    return torch.arange(2, device=rows.device) * (rows.shape[0] if mask is None else mask.sum())
+def _follows_padding(x: Tensor, index: Tensor | None, size: int | None) -> bool:
+    """Whether `ignore_padding` must see the grouping as torch's own operations, since it knows no `ptr` for it."""
+    if index is None or not (is_padded(x) or is_padded(index)):
+        return False
+    return (known := known_offsets(index)) is None or size not in (None, known.shape[0] - 1)
 
 
 def _plain_groups(rows: Tensor, index: Tensor | None, ptr: Tensor | None, size: int | None) -> Rows:
@@ -60,7 +61,7 @@ def _reduce(
     x: Tensor, dim: int, index: Tensor | None, ptr: Tensor | None, size: int | None, names: Sequence[str]
 ) -> list[Tensor]:
     results: Sequence[Tensor]
-    if needs_plain_ops():
+    if needs_plain_ops() or (active.tracker is not None and ptr is None and _follows_padding(x, index, size)):
         rows = _rows(x, dim, index)
         results = reduce_rows(rows, _plain_groups(rows, index, ptr, size), names)
     else:
@@ -111,7 +112,7 @@ def softmax(
     src: Tensor, index: Tensor | None = None, ptr: Tensor | None = None, num_nodes: int | None = None, dim: int = 0
 ) -> Tensor:
     """The softmax along `dim` within each group. `ptr` is used if both it and `index` are given."""
-    if needs_plain_ops():
+    if needs_plain_ops() or (active.tracker is not None and ptr is None and _follows_padding(src, index, num_nodes)):
         rows = _rows(src, dim, index)
         return softmax_rows(rows, _plain_groups(rows, index, ptr, num_nodes)).movedim(0, dim % src.dim())
     groups = _groups(index, ptr, num_nodes)
@@ -193,8 +194,8 @@ class Pool(Aggregation):  # type: ignore[misc]
         dim: int = -2,
         **kwargs: Any,
     ) -> Tensor:
-        if dim_size is None and ptr is None and index is None and real_rows(rows := _rows(x, dim, None)) is not None:
-            ptr = one_segment(rows)
+        if dim_size is None and ptr is None and index is None and is_padded(x):
+            ptr = one_segment(_rows(x, dim, None))
         if dim_size is None and ptr is None:
             ptr = known_offsets(index)
         if dim_size is None and ptr is None and needs_plain_ops():  # PyG would fix the number of groups in a trace
