@@ -116,6 +116,12 @@ class GraphBatch(TensorLike, TensorClass, metaclass=KeepsOverrides, entries=ENTR
         return cls._of(packed, saved.single)
 
     @classmethod
+    def _load_memmap(cls, prefix: Any, metadata: Any, device: Any = None, **_: Any) -> GraphBatch:
+        """Within a saved `TensorDict`, which has no way to name a `data_class`, and must open all the same."""
+        packed, saved = disk_read.load(folder_of(os.path.abspath(prefix)), None, can_name_class=False)
+        return cls._of(packed, saved.single).to(device)
+
+    @classmethod
     def load_memmap(
         cls,
         prefix: str | os.PathLike[str],
@@ -244,12 +250,12 @@ class GraphBatch(TensorLike, TensorClass, metaclass=KeepsOverrides, entries=ENTR
         Args:
             ids: distinct positions, such as the `graph_id` of a loader's batch.
             values: that field as a batch of those graphs has it.
-            as_stored: the values have the order and the meaning of the stored ones, though a loader transforms
-                the graphs.
+            as_stored: the values have the order and the meaning of the stored ones, though the graphs went
+                through a transform.
         """
         packed, key = self._graphs("put"), self._tensor_key(name)
         if not as_stored:
-            refuse_transformed(self, [packed], ids, key)
+            refuse_transformed(self, [packed], ids, key, values)
         ids = checked_ids(ids, len(packed))
         put([packed], ids, ids, key, values)
 

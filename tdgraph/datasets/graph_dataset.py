@@ -108,7 +108,7 @@ class GraphDataset(Stored, Dataset):  # type: ignore[misc]
         folders = list(map(folder_of, [paths] if isinstance(paths, (str, os.PathLike)) else paths))
         if not folders:
             raise ValueError("No path was given")
-        parts = [disk_read.load(folder, data_class, for_pyg=True)[0] for folder in folders]
+        parts = [disk_read.load(folder, data_class)[0] for folder in folders]
         dataset = cls.__new__(cls)
         GraphDataset.__init__(dataset, [], transform, common_info(parts, folders) if info is None else info)
         dataset._hold(as_one(parts, folders))
@@ -125,7 +125,7 @@ class GraphDataset(Stored, Dataset):  # type: ignore[misc]
         """As `GraphBatch.put`. `ids` are positions in this data set, and all that share its graphs see the write."""
         key = self._parts[0]._tensor_key(name)
         if not as_stored:
-            refuse_transformed(self, stored_parts(self), ids, key, changes_of(self))
+            refuse_transformed(self, stored_parts(self), ids, key, values, changes_of(self))
         self._put(ids, key, values)
 
     def _put(self, ids: Any, key: Key, values: Tensor) -> None:

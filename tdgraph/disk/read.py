@@ -21,12 +21,12 @@ from tdgraph.packed.model import Packed
 from tdgraph.packed.roles import is_constant
 
 
-def load(folder: Path, data_class: type | None, for_pyg: bool = False) -> tuple[Packed, Manifest]:
-    """With `for_pyg`, its graphs will be collated by the rules of their class, which must then be the saved ones."""
+def load(folder: Path, data_class: type | None, can_name_class: bool = True) -> tuple[Packed, Manifest]:
+    """PyG collates graphs by the rules of their class, so a class with rules of its own must be named."""
     saved, packed = _map_latest(folder)
     base = saved.schema.data_class
     if data_class is None and saved.class_name != base.__name__:
-        if for_pyg and (key := _with_other_rules(packed)):
+        if can_name_class and (key := _with_other_rules(packed)):
             raise ValueError(
                 f"{folder} was saved from graphs of the class {saved.class_name}, and {base.__name__} would collate "
                 f"{field_name(key)} in another way. Pass data_class={saved.class_name}."

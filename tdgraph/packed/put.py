@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,11 +13,11 @@ from torch import Tensor
 from torch.utils.data import get_worker_info
 
 from tdgraph import kernels
-from tdgraph.internals.torch import is_raw, version
+from tdgraph.internals.torch import is_raw, is_transformed, version
 from tdgraph.ops.derived import mark_written
 from tdgraph.ops.segments import Segments, offsets_of, ranges, upload
 from tdgraph.packed.indices import check_indices, unshift
-from tdgraph.packed.keys import NOTES, Key, SetKey, field_name, set_name
+from tdgraph.packed.keys import NOTES, Key, SetKey, field_name, set_name, steps
 from tdgraph.packed.model import Packed
 from tdgraph.packed.select import positions
 
@@ -25,29 +25,35 @@ from tdgraph.packed.select import positions
 copied: weakref.WeakKeyDictionary[Any, list[Any]] = weakref.WeakKeyDictionary()
 
 
-# What the transforms of tdgraph and PyG may change: the fields of a level, all "floats", or a field by its name.
+# What the transforms of tdgraph and PyG may change: the fields of a level, or a field by its name.
 # Any other transform may change anything.
+_ROWS = ("node", "edge", "face")
 _CHANGES = {
     name: changes
     for changes, names in {
         ("edge",): "AddRandomEdges AddRemainingSelfLoops AddSelfLoops DropEdges GCNNorm KNNGraph PeriodicGraph "
         "RadiusGraph RemoveDuplicatedEdges RemoveSelfLoops ToUndirected TwoHop",
         ("edge_attr",): "Cartesian Distance Polar TargetIndegree",
-        ("x",): "Constant LocalDegreeProfile OneHotDegree",
-        ("pos",): "RandomJitter",
-        ("pos", "floats"): "Center LinearTransformation NormalizeRotation NormalizeScale RandomFlip "
-        "RandomOrientation RandomRotate RandomScale RandomShear",
-        ("node", "edge", "face"): "DropNodes RemoveIsolatedNodes",
+        ("x",): "Constant LocalDegreeProfile MaskFeatures OneHotDegree",
+        ("pos",): "Center LinearTransformation NormalizeScale RandomFlip RandomJitter RandomOrientation RandomRotate "
+        "RandomScale RandomShear",
+        ("pos", "normal"): "NormalizeRotation",
+        _ROWS: "DropNodes FaceToEdge FixedPoints RemoveIsolatedNodes SamplePoints VirtualNode",
     }.items()
     for name in names.split()
 }
 
 
 class Change(NamedTuple):
-    """A step between the stored graphs and a batch, and its entry of `_CHANGES`, if it has one."""
+    """A step between the stored graphs and a batch, and its entry of `_CHANGES`, if it has one.
+
+    Attributes:
+        moves: those of some names that it moves with `pos`.
+    """
 
     name: str
     fields: tuple[str, ...] | None
+    moves: Callable[[list[str]], list[str]] | None = None
 
     @classmethod
     def of(cls, step: Any) -> Change:
@@ -57,13 +63,15 @@ class Change(NamedTuple):
             return cls(name, None)
         if name in ("AddRandomWalkPE", "AddLaplacianEigenvectorPE"):
             return cls(name, (step.attr_name or "x",))
-        return cls(name, tuple(step.attrs) if name == "NormalizeFeatures" else _CHANGES.get(name))
+        if name == "NormalizeFeatures":
+            return cls(name, tuple(step.attrs))
+        return cls(name, _CHANGES.get(name), getattr(step, "_known_to_move", None))
 
     def may_reach(self, packed: Packed, key: Key) -> bool:
-        role, column = packed.schema.roles[key], packed.columns[key]
+        role = packed.schema.roles[key]
         traits = {key[1], *(level for level, _ in (role.set, *role.alternatives, *role.points_to))}
-        if column.is_floating_point():
-            traits.add("floats")
+        if self.moves is not None and self.moves([key[1], ".".join(steps((None, *key[1:])))]):
+            return True
         return self.fields is None or not traits.isdisjoint(self.fields)
 
 
@@ -79,10 +87,24 @@ class Pass(NamedTuple):
 passes: weakref.WeakKeyDictionary[Any, list[Pass]] = weakref.WeakKeyDictionary()
 # By the storage of a batch's `graph_id`, what that very batch went through.
 changes_by_ids: weakref.WeakKeyDictionary[Any, list[Change]] = weakref.WeakKeyDictionary()
+# By the storage of a batch's `graph_id` or of a transform's result, the calls outside a loader that moved its rows.
+reordered: weakref.WeakKeyDictionary[Any, frozenset[Change]] = weakref.WeakKeyDictionary()
+
+
+def row_changes(transforms: Iterable[Any]) -> frozenset[Change]:
+    """Only where they may move rows. New values in the old rows are what one calls a transform by hand for."""
+    changes = [(name, _ROWS if fields is None else fields) for name, fields, _ in map(Change.of, transforms)]
+    return frozenset(Change(name, fields) for name, fields in changes if fields and fields[0] in _ROWS)
+
+
+def storages(values: Iterable[Any]) -> set[Any]:
+    if torch.compiler.is_compiling() or is_transformed():
+        return set()
+    return {value.untyped_storage() for value in values if type(value) is Tensor and value.layout is torch.strided}
 
 
 def refuse_transformed(
-    dataset: Any, parts: Sequence[Packed], ids: Any, key: Key, changes: Sequence[Change] = ()
+    dataset: Any, parts: Sequence[Packed], ids: Any, key: Key, values: Any, changes: Sequence[Change] = ()
 ) -> None:
     """Raise if values for `key` may come from a batch in which a transform had moved or changed that field.
 
@@ -96,11 +118,17 @@ def refuse_transformed(
             stored = {id(part.columns[key].untyped_storage()) for part in parts}
             known = [one for some in passes.values() for one in some if not stored.isdisjoint(map(id, one.storages))]
         served = [change for one in known for change in one.changes]
-    for change in (*changes, *served):
+    by_hand = [
+        change
+        for storage in storages([ids, values])
+        if storage in reordered and not any(storage in storages(part.tensors().values()) for part in parts)
+        for change in sorted(reordered[storage])
+    ]
+    for change in (*changes, *served, *by_hand):
         if change.may_reach(parts[0], key):
             raise ValueError(
                 f"These graphs are read through {change.name}, which may reorder or change {field_name(key)}, and put "
-                "writes the stored rows. Take the values from a data set and a loader without a transform. If they "
+                "writes the stored rows. Take the values from graphs that went through no such transform. If they "
                 "do have the stored order and meaning, write put(..., as_stored=True)."
             )
 

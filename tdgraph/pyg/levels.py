@@ -80,6 +80,7 @@ def levels_in_storage(packed: Packed, graph: Any) -> Levels:
     """For one graph of an `InMemoryDataset`, whose tensors are views of those of all its graphs.
 
     A field that lies at the same rows as the nodes or the edges do, in a tensor as long as theirs, is one of theirs.
+    One that lies elsewhere, in a tensor of equal shares, is a value of its graph.
     """
     if packed.schema.heterogeneous:
         return {}
@@ -101,8 +102,12 @@ def levels_in_storage(packed: Packed, graph: Any) -> Levels:
         place, count = places[key], packed.segments[roles[key].set].total
         fitting = [set_key for set_key, size in zip((NODE, EDGE), sizes) if size == count]
         matching = [set_key for set_key in fitting if sets.get(set_key, place) == place]
-        if place is not None and len(matching) == 1 and matching[0] in sets:
-            start, rows, total = place
+        if place is None:
+            continue
+        start, rows, total = place
+        if not (matching or start % rows or total % rows):
+            levels[key] = GRAPH if rows == 1 else fresh_set(key, packed.segments), False, None
+        elif len(matching) == 1 and matching[0] in sets:
             varies = start % rows or total % rows or any(other and other[2] * rows != total for other in one_row)
             if varies or rows > 1:
                 levels[key] = matching[0], bool(varies), None

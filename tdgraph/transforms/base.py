@@ -17,7 +17,7 @@ from tdgraph.batch import GraphBatch
 from tdgraph.packed import memory
 from tdgraph.packed.model import Packed
 from tdgraph.pyg.chains import PackedStep, steps_of, takes_batches
-from tdgraph.transforms.convert import is_single_data, on_each_graph, on_graphs, pack_one, unpack_one
+from tdgraph.transforms.convert import is_single_data, noted_for_put, on_each_graph, on_graphs, pack_one, unpack_one
 from tdgraph.transforms.errors import BadGraph, NoBatchedForm
 
 _PACKAGE = "tdgraph.transforms."
@@ -42,7 +42,7 @@ class BatchTransform(PackedStep, pyg.BaseTransform):  # type: ignore[misc]
     """
 
     def __call__(self, data: Any) -> Any:
-        return on_graphs(data, self._forward)
+        return noted_for_put(self, data, on_graphs(data, self._forward))
 
     def forward(self, batch: Any) -> Any:
         """A batch with the same number of graphs. `batch` is a copy, so it may be changed in any way."""
@@ -141,7 +141,7 @@ class Replacement(Builtin):
 
     def __call__(self, data: Any) -> Any:
         if type(self).forward.__module__.startswith(_PACKAGE):
-            return self.forward(data)
+            return noted_for_put(self, data, self.forward(data))
         if not isinstance(data, (Batch, GraphBatch, Dataset)):  # a subclass's `forward` was written for one graph
             return self.forward(copy.copy(data))
         return on_graphs(data, lambda packed: on_each_graph(packed, self.forward))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -14,11 +14,12 @@ from torch_geometric.data.data import BaseData
 from tdgraph.batch import GraphBatch
 from tdgraph.batch.convert import read_any
 from tdgraph.internals import pyg
-from tdgraph.packed import memory
+from tdgraph.packed import memory, put
 from tdgraph.packed.field import Fields, declarations
 from tdgraph.packed.indices import check_indices, flatten
 from tdgraph.packed.model import Packed
 from tdgraph.pyg import levels
+from tdgraph.pyg.chains import steps_of
 from tdgraph.pyg.read_graphs import as_graph, read_graphs
 from tdgraph.pyg.rules import type_of
 from tdgraph.pyg.write import BatchWriter, to_graphs
@@ -44,6 +45,25 @@ def on_graphs(data: Any, function: Callable[[Packed], Packed]) -> Any:
         return type(data)(on_graphs(each, function) for each in data)
     packed, single = read_any(data, None)
     return GraphBatch._of(function(packed), single)
+
+
+def noted_for_put(transform: Any, given: Any, result: Any) -> Any:
+    """`result`, once `put` knows that its new tensors, and values for the `graph_id` of `given`, may be reordered."""
+    if isinstance(given, (BaseData, GraphBatch)) and (changes := put.row_changes(steps_of(transform))):
+        before, after = _fields(given), _fields(result)
+        ids = put.storages(fields.get((None, "graph_id")) for fields in (before, after))
+        changes = changes.union(*(put.reordered.get(storage, ()) for storage in ids))
+        for storage in ids | (put.storages(after.values()) - put.storages(before.values())):
+            put.reordered[storage] = changes
+    return result
+
+
+def _fields(batch: Any) -> Mapping[Any, Any]:
+    if isinstance(batch, GraphBatch):
+        return batch._current().columns
+    if not isinstance(batch, BaseData):  # a step of a `Compose` may return anything
+        return {}
+    return {(store, name): value for store, fields in pyg.mappings(batch).items() for name, value in fields.items()}
 
 
 def _pack(graphs: Any, fields: Fields | None) -> Packed:

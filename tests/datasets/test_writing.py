@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 import torch_geometric.transforms as PT
+from tensordict import TensorDict
 from torch.utils.data import ConcatDataset, Subset
 from torch_geometric.data import Data
 
@@ -72,6 +73,43 @@ def test_put_of_a_field_that_the_transforms_leave():
     for batch in DataLoader(dataset, with_ids=True, batch_transform=T.Constant()):
         dataset.put(batch.graph_id, "pos", batch.pos + 1)
     assert dataset.pos.equal(torch.eye(3) + 1)
+
+
+def test_put_behind_a_rotation():
+    dataset = GraphDataset([graph().update({"forces": torch.eye(3), "spin": torch.eye(3)})])
+    (batch,) = DataLoader(dataset, with_ids=True, batch_transform=T.RandomRotate(90, vectors=["spin"]))
+    dataset.put(batch.graph_id, "y", batch.y + 1)
+    assert dataset.y.tolist() == [2]
+    for name in ("pos", "forces", "spin"):
+        with pytest.raises(ValueError, match="RandomRotate"):
+            dataset.put(batch.graph_id, name, batch[name])
+
+
+@pytest.mark.parametrize("holder", [GraphDataset, GraphBatch.from_pyg])
+@pytest.mark.parametrize("convert", [lambda batch: batch, GraphBatch.from_pyg])
+def test_put_behind_a_transform_that_is_called_by_hand(holder, convert):
+    dataset = holder([graph()])
+    loader = DataLoader(dataset, with_ids=True)
+    batch = convert(next(iter(loader)))
+    result = T.Compose([T.RemoveDuplicatedEdges(), T.Center()])(batch)
+    computed = result.edge_attr * 1
+    for ids, values in [(result.graph_id, computed), (batch.graph_id, computed), ([0], result.edge_attr)]:
+        with pytest.raises(ValueError, match="RemoveDuplicatedEdges, which may reorder"):
+            dataset.put(ids, "edge_attr", values)
+    dataset.put(result.graph_id, "pos", result.pos)
+    assert dataset.pos.equal(result.pos)
+    (batch,) = loader
+    dataset.put(batch.graph_id, "edge_attr", batch.edge_attr + 1)
+    with pytest.raises(ValueError, match="RemoveDuplicatedEdges"):
+        dataset.put([0], "edge_attr", T.RemoveDuplicatedEdges()(dataset[0]).edge_attr)
+    assert dataset.edge_attr.tolist() == [22, 2]
+
+
+def test_put_into_the_result_of_a_transform():
+    graphs = T.RemoveDuplicatedEdges()(GraphBatch.from_pyg([graph(), graph()]))
+    graphs.edge_attr[:2] += 1
+    graphs.put([1], "edge_attr", graphs[:1].edge_attr)
+    assert graphs.edge_attr.tolist() == [2, 22] * 2
 
 
 def test_put_tells_the_passes_apart():
@@ -303,5 +341,14 @@ def test_a_class_with_pygs_rules_need_not_be_named(kind, tmp_path):
 @pytest.mark.parametrize("kind", [two_graphs, bipartite, stacked])
 def test_a_class_with_rules_of_its_own_must_be_named(kind, tmp_path):
     GraphDataset(sample(kind, 4)).save(tmp_path)
-    with pytest.raises(ValueError, match="in another way. Pass data_class="):
-        GraphDataset.load(tmp_path)
+    for load in (GraphDataset.load, GraphBatch.load, GraphBatch.load_memmap):
+        with pytest.raises(ValueError, match="in another way. Pass data_class="):
+            load(tmp_path)
+
+
+def test_such_a_class_opens_within_a_tensordict(tmp_path):
+    batch = GraphBatch.from_pyg(sample(two_graphs, 4))
+    TensorDict(graphs=batch, batch_size=[4]).memmap(tmp_path)
+    with pytest.warns(UserWarning, match="data_class=Pair"):
+        loaded = TensorDict.load_memmap(tmp_path)["graphs"]
+    assert all(loaded[name].equal(batch[name]) for name in sample(two_graphs, 1)[0].to_dict())

@@ -137,8 +137,7 @@ def test_what_needs_pickle_is_refused(value, tmp_path):
 
 def test_a_subclass_comes_back_through_data_class(tmp_path):
     collate(sample(pair)).save(tmp_path)
-    with pytest.warns(UserWarning, match="data_class=Pair"):
-        assert type(GraphBatch.load(tmp_path)[0].to_pyg()) is Data
+    assert type(GraphBatch.load(tmp_path, Data)[0].to_pyg()) is Data
     assert type(GraphBatch.load_memmap(tmp_path, "cpu", data_class=Pair)[0].to_pyg()) is Pair
     with pytest.raises(TypeError, match="data_class must be Data"):
         GraphBatch.load(tmp_path, HeteroData)

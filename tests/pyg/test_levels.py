@@ -94,3 +94,9 @@ def test_a_label_that_is_named_like_an_index_is_never_shifted():
     for read in (lambda batch: batch.class_index, GraphBatch.to_pyg):
         with pytest.raises(ValueError, match=r"fields=\{'class_index': Field\('graph'\)\}"):
             read(torch.stack(singles))
+
+
+@pytest.mark.parametrize("rows", [1, 3])
+def test_a_value_of_the_graph_in_an_in_memory_data_set(rows):
+    graphs = [graph([1] * nodes, [(0, 0)] * edges, m=torch.ones(rows)) for nodes, edges in ((1, 0), (3, 1), (4, 3))]
+    assert [item.m.tolist() for item in InMemory(graphs, T.VirtualNode())] == [[1] * rows] * 3
