@@ -11,8 +11,9 @@ import torch
 from torch import Tensor
 
 from tdgraph import kernels
+from tdgraph.internals.torch import bare_apply
 from tdgraph.kernels.statistics import accumulator
-from tdgraph.ops.checks import formula_gradients
+from tdgraph.ops.checks import FLOATS, formula_gradients, is_count, is_first_derivative
 
 
 def batch_norm(
@@ -26,6 +27,26 @@ def batch_norm(
             if running is not None:
                 running.data.copy_(statistics[row])  # torch's own kernel does not count this write either
     return out
+
+
+def eager_batch_norm(
+    x: Tensor, running_mean: Tensor | None, running_var: Tensor | None, weight: Tensor | None, bias: Tensor | None,
+    momentum: float, eps: float, relu: bool,
+) -> Tensor:  # fmt: skip
+    """`batch_norm` and perhaps a ReLU, on the numba kernel and without an operator's overhead.
+
+    The caller has checked the shapes, that all tensors are raw, on the CPU and either float32 or float64, and that the
+    running statistics are contiguous.
+    """
+    return _apply(x, weight, bias, (running_mean, running_var, momentum, eps, relu))
+
+
+def _kernel(x: Tensor, count: Tensor | None, *operands: tuple[Tensor | None, tuple[int, ...]]) -> Any:
+    """None unless a kernel can read each operand, in the shape that stands beside it."""
+    fits = x.dim() == 2 and x.numel() > 0 and x.dtype in FLOATS and (count is None or is_count(count, x))
+    for operand, shape in operands:
+        fits = fits and (operand is None or (operand.shape == shape and operand.device == x.device))
+    return kernels.kernel_for("batch_norm", x) if fits else None
 
 
 @torch.library.custom_op("tdgraph::batch_norm", mutates_args=())
@@ -42,7 +63,7 @@ def batch_norm_op(
         [N, C], with zeros after the real rows; and [4, C] in the accumulator's type: the mean, the reciprocal of the
         standard deviation, and the next running mean and running variance, from zeros if there are none.
     """
-    kernel = kernels.kernel_for("batch_norm", x) if x.numel() else None
+    kernel = _kernel(x, count, *((vector, x.shape[1:]) for vector in (weight, bias, running_mean, running_var)))
     return (kernel.forward if kernel else _formula)(
         x, count, weight, bias, running_mean, running_var, momentum, eps, relu
     )
@@ -54,7 +75,8 @@ def batch_norm_backward_op(
     relu: bool,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     """The gradient of `x`, with zeros after the real rows; and [2, C]: those of the weight and of the bias."""
-    kernel = kernels.kernel_for("batch_norm", x) if x.numel() else None
+    row = x.shape[1:]
+    kernel = _kernel(x, count, (grad, x.shape), (weight, row), (bias, row), (statistics, (4, *row)))
     return (kernel.backward if kernel else _backward_formula)(grad, x, count, weight, bias, statistics, relu)
 
 
@@ -107,20 +129,45 @@ def _save(ctx: Any, inputs: Any, output: Any) -> None:
     ctx.eps, ctx.relu = inputs[-2:]
 
 
-def _backward(ctx: Any, grad: Tensor, _: Any) -> tuple[Tensor | None, ...]:
+def _like(grad: Tensor, parameter: Tensor | None) -> Tensor | None:
+    return None if parameter is None else grad if grad.dtype is parameter.dtype else grad.to(parameter.dtype)
+
+
+def _gradients(ctx: Any, grad: Tensor, first_derivative: Any) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
+    """Of x, the weight and the bias: by the function `first_derivative`, or by the formula if that is None."""
     x, count, weight, bias, statistics = ctx.saved_tensors
-    if torch.is_grad_enabled():
+    if first_derivative is None:
 
         def normed(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
             return _formula(x, count, weight, bias, None, None, 0.0, ctx.eps, ctx.relu)[0]
 
         to_x, to_weight, to_bias = formula_gradients(normed, (x, weight, bias), grad)
     else:
-        to_x, both = batch_norm_backward_op(grad, x, count, weight, bias, statistics, ctx.relu)
-        to_weight, to_bias = (
-            None if like is None else both[row].to(like.dtype) for row, like in enumerate((weight, bias))
-        )
+        to_x, both = first_derivative(grad, x, count, weight, bias, statistics, ctx.relu)
+        to_weight, to_bias = map(_like, both.unbind(), (weight, bias))
+    return to_x, to_weight, to_bias
+
+
+def _backward(ctx: Any, grad: Tensor, _: Any) -> tuple[Tensor | None, ...]:
+    to_x, to_weight, to_bias = _gradients(ctx, grad, None if torch.is_grad_enabled() else batch_norm_backward_op)
     return to_x, None, to_weight, to_bias, *[None] * 5
+
+
+class _BatchNorm(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor | None, bias: Tensor | None, call: Any) -> Tensor:
+        ctx.eps, ctx.relu = call[-2:]
+        out, statistics = kernels.load("numba", "batch_norm").forward(x, None, weight, bias, *call, advance=True)
+        ctx.save_for_backward(x, None, weight, bias, statistics)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+        kernel = kernels.load("numba", "batch_norm").backward if is_first_derivative(grad) else None
+        return *_gradients(ctx, grad, kernel), None
+
+
+_apply = bare_apply(_BatchNorm)
 
 
 def _shapes(x: Tensor, rows: int) -> tuple[Tensor, Tensor]:

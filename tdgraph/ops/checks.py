@@ -31,6 +31,11 @@ def is_ordinary(values: Any, ptr: Any) -> bool:
     )
 
 
+def is_count(count: Tensor, like: Tensor) -> bool:
+    """Whether a kernel that reads `like` can read `count` as one int64."""
+    return count.dtype is torch.int64 and count.numel() == 1 and count.device == like.device
+
+
 def is_first_derivative(grad: Tensor) -> bool:
     """Whether this is an eager backward pass that builds no graph."""
     return not (torch.is_grad_enabled() or is_traced(grad) or is_transformed() or is_batched(grad))

@@ -88,6 +88,18 @@ def compile_messages():
         load("triton", "attention").backward(q, q, q, q, index[0], index[0, 0], 0.1, 0.5)
 
 
+def compile_padded():
+    norm, count = load("triton", "batch_norm"), torch.tensor(5)
+    for dtype, width, relu in [(torch.float32, 64, True), (torch.bfloat16, 300, False), (torch.float64, 1, True)]:
+        x = torch.zeros(9, width, dtype=dtype)
+        vector, rows = (None, None) if width == 1 else (torch.zeros(width), count)
+        _, statistics = norm.forward(x, rows, *[vector] * 4, 0.1, 1e-5, relu)
+        norm.backward(x, x, rows, vector, vector, statistics, relu)
+    index = torch.zeros(9, 2, dtype=torch.int64)
+    load("triton", "padded_index").padded_index(index[:, 0], index[:, 0] > 0, count, 9, True, 16)
+    load("triton", "padded_index").padded_index(index[0].int(), None, count, 1, False, 16)
+
+
 if __name__ == "__main__":
     driver.set_active(AbsentGpu())
     JITFunction.__getitem__ = compile_instead
@@ -113,6 +125,9 @@ if __name__ == "__main__":
 
     case = {"job": "messages", "width": None}
     compile_messages()
+
+    case = {"job": "padded", "width": None}
+    compile_padded()
 
     case = {"job": "gather", "width": None}
     column = gather.Column([torch.zeros(2, 9, dtype=torch.int64)], 1, 0, (0,))

@@ -16,24 +16,24 @@ LINES = 4  # the rows of a block in `add_product`
 _INDEX = ir.IntType(32)
 
 
-def _lanes(numbers: Iterable[int]) -> Any:
+def lanes(numbers: Iterable[int]) -> Any:
     numbers = list(numbers)
     return ir.Constant(ir.VectorType(_INDEX, len(numbers)), numbers)
 
 
-def _splat(builder: Any, value: Any, count: int = RUN) -> Any:
+def splat(builder: Any, value: Any, count: int = RUN) -> Any:
     one = builder.insert_element(ir.Constant(ir.VectorType(value.type, 1), None), value, _INDEX(0))
-    return builder.shuffle_vector(one, one, _lanes([0] * count))
+    return builder.shuffle_vector(one, one, lanes([0] * count))
 
 
 def _total(builder: Any, vector: Any, join: Any = None) -> Any:
     while half := vector.type.count // 2:
-        halves = (builder.shuffle_vector(vector, vector, _lanes(range(at, at + half))) for at in (0, half))
+        halves = (builder.shuffle_vector(vector, vector, lanes(range(at, at + half))) for at in (0, half))
         vector = (join or builder.fadd)(*halves)
     return builder.extract_element(vector, _INDEX(0))
 
 
-class _Run(types.Type):  # type: ignore[misc]
+class Run(types.Type):  # type: ignore[misc]
     """RUN values that stay in registers."""
 
     def __init__(self, dtype: Any) -> None:
@@ -41,9 +41,9 @@ class _Run(types.Type):  # type: ignore[misc]
         super().__init__(f"Run({dtype})")
 
 
-@register_model(_Run)
+@register_model(Run)
 class _RunModel(models.PrimitiveModel):  # type: ignore[misc]
-    def __init__(self, manager: Any, run: _Run) -> None:
+    def __init__(self, manager: Any, run: Run) -> None:
         super().__init__(manager, run, ir.VectorType(manager.lookup(run.dtype).get_value_type(), RUN))
 
 
@@ -58,7 +58,7 @@ def load_run(context: Any, items: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         return _load(builder, args[0], context.get_value_type(signature.return_type))
 
-    return _Run(items.dtype)(items), generate
+    return Run(items.dtype)(items), generate
 
 
 @intrinsic
@@ -66,7 +66,7 @@ def add_run(context: Any, run: Any, items: Any, factor: Any) -> Any:
     """run + items[:RUN] * factor"""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return _fused(builder, args[0], _load(builder, args[1], args[0].type), _splat(builder, args[2]))
+        return _fused(builder, args[0], _load(builder, args[1], args[0].type), splat(builder, args[2]))
 
     return run(run, items, run.dtype), generate
 
@@ -86,7 +86,7 @@ def fill_run(context: Any, items: Any, value: Any) -> Any:
     """items[:RUN] = value"""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        vector = _splat(builder, args[1])
+        vector = splat(builder, args[1])
         builder.store(vector, builder.bitcast(args[0], vector.type.as_pointer()), align=1)
 
     return types.void(items, items.dtype), generate
@@ -97,8 +97,8 @@ def sum_run(context: Any, items: Any, count: Any) -> Any:
     """The sum of items[:count], for a count of at most RUN. It reads all of items[:RUN]."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        zeros = _splat(builder, context.get_constant(items.dtype, 0))
-        wanted = builder.icmp_signed("<", _lanes(range(RUN)), _splat(builder, builder.trunc(args[1], _INDEX)))
+        zeros = splat(builder, context.get_constant(items.dtype, 0))
+        wanted = builder.icmp_signed("<", lanes(range(RUN)), splat(builder, builder.trunc(args[1], _INDEX)))
         loaded = _load(builder, args[0], zeros.type)
         return _total(builder, builder.select(wanted, loaded, zeros))
 
@@ -118,7 +118,7 @@ def add_line(context: Any, totals: Any, items: Any, at: Any, factor: Any) -> Any
     """totals[at : at + LINE] += items[at : at + LINE] * factor"""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        factors = _splat(builder, args[3], LINE)
+        factors = splat(builder, args[3], LINE)
         target, source = (_line(builder, each, args[2], factors.type) for each in args[:2])
         total, values = (_load(builder, each, factors.type) for each in (target, source))
         builder.store(_fused(builder, total, values, factors), target, align=1)
@@ -131,7 +131,7 @@ def scale_line(context: Any, out: Any, items: Any, at: Any, factor: Any) -> Any:
     """out[at : at + LINE] = items[at : at + LINE] * factor"""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        factors = _splat(builder, args[3], LINE)
+        factors = splat(builder, args[3], LINE)
         target, source = (_line(builder, each, args[2], factors.type) for each in args[:2])
         builder.store(builder.fmul(_load(builder, source, factors.type), factors), target, align=1)
 
@@ -182,7 +182,7 @@ def add_product(context: Any, items: Any, c: Any, a: Any, b: Any, depth: Any) ->
             line = _load(builder, builder.gep(args[0], [row(b, loop.index)]), kind)
             for number, total in zip(numbers, totals):
                 place = builder.gep(args[0], [builder.add(row(a, number), builder.mul(a[2], loop.index))])
-                factors = _splat(builder, builder.load(place, typ=scalar), LINE)
+                factors = splat(builder, builder.load(place, typ=scalar), LINE)
                 builder.store(_fused(builder, builder.load(total), factors, line), total)
         for total, target in zip(totals, targets):
             builder.store(builder.load(total), target, align=1)
@@ -219,7 +219,7 @@ def bits_below(context: Any, items: Any, bound: Any) -> Any:
     """The uint64 whose bit i says whether items[i] < bound. It reads 2 * RUN items."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        bounds, word, halves = _splat(builder, args[1]), ir.IntType(64), []
+        bounds, word, halves = splat(builder, args[1]), ir.IntType(64), []
         for start in (0, RUN):
             flags = builder.fcmp_ordered(
                 "<", _load(builder, builder.gep(args[0], [_INDEX(start)]), bounds.type), bounds
