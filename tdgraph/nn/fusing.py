@@ -9,6 +9,7 @@ from torch_geometric.nn import GPSConv as PlainGPSConv
 from torch_geometric.nn import MessagePassing
 
 from tdgraph.nn.attention import GATConv, GATv2Conv, TransformerConv
+from tdgraph.nn.batch_norm import fuse_batch_norms
 from tdgraph.nn.conv import GCNConv, GINConv, GINEConv, GraphConv, SAGEConv
 from tdgraph.nn.fused import Fused
 from tdgraph.nn.gps import GPSConv
@@ -20,7 +21,7 @@ _FUSED = {layer._plain: layer for layer in (*_LAYERS, GaussianSmearing)}
 
 
 def fuse(model: Model) -> Model:
-    """Turn PyG's layers within `model` into tdgraph's, in place. Parameters and `state_dict` stay as they are.
+    """Turn the layers and batch norms of `model` into tdgraph's, in place. Parameters and `state_dict` stay.
 
     >>> from torch_geometric.nn import GIN
     >>> from tdgraph.nn import explain, fuse
@@ -32,6 +33,7 @@ def fuse(model: Model) -> Model:
             layer.__class__ = _FUSED[type(layer)]
             if getattr(vars(layer).get("propagate"), "__module__", "").startswith("torch_geometric"):
                 del layer.propagate  # PyG leaves its own there after explaining
+    fuse_batch_norms(model)
     return model
 
 
