@@ -1,16 +1,15 @@
-"""`segment_broadcast`. It is the gradient of a sum, so its kernel is the backward pass of that."""
+"""`segment_broadcast`. It is the gradient of a sum, so its kernel and its autograd are in reduce.py."""
 
 from __future__ import annotations
-
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from tdgraph import kernels
-from tdgraph.internals.torch import bare_apply, is_traced, needs_plain_ops
+from tdgraph.internals.torch import needs_plain_ops
 from tdgraph.kernels.statistics import accumulator
-from tdgraph.ops.checks import FLOATS, as_segments, needs_grad
+from tdgraph.ops.checks import FLOATS, as_segments
+from tdgraph.ops.reduce import broadcast_on_kernel
 from tdgraph.ops.rows import OffsetRows, Rows, TorchRows
 from tdgraph.ops.tracing import as_size, fx_leaf
 
@@ -52,36 +51,3 @@ def segment_broadcast(values: Tensor, ptr: Tensor, size: int | None = None) -> T
 def _formula(x: Tensor, rows: Rows) -> Tensor:
     wide = x.to(accumulator(x.dtype)) if x.dtype in FLOATS else x  # the gradient is a sum
     return rows.expand(wide).to(x.dtype)
-
-
-def broadcast_on_kernel(values: Tensor, ptr: Tensor, count: int) -> Tensor:
-    if is_traced(values):
-        return broadcast_op(values, ptr, count)
-    return _apply(values, ptr, count) if needs_grad(values) else _forward(values, ptr, count)
-
-
-def _forward(values: Tensor, ptr: Tensor, rows: int) -> Tensor:
-    return kernels.kernel_for("reduce", values).backward(None, ptr.contiguous(), ("sum",), (), (values,), rows)
-
-
-def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-    from tdgraph.ops.reduce import rows_for  # each of the two operations is the other's gradient
-
-    rows = rows_for(grad, ctx.saved_tensors[0].contiguous(), grad.shape[0])
-    return rows.total(grad.to(accumulator(grad.dtype))).to(grad.dtype), None, None
-
-
-class _Broadcast(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, values: Tensor, ptr: Tensor, rows: int) -> Tensor:
-        ctx.save_for_backward(ptr)
-        return _forward(values, ptr, rows)
-
-    backward = staticmethod(_backward)  # type: ignore[assignment]
-
-
-_apply = bare_apply(_Broadcast)
-
-broadcast_op = torch.library.custom_op("tdgraph::segment_broadcast", _forward, mutates_args=())
-broadcast_op.register_fake(lambda values, ptr, rows: values.new_empty(rows, values.shape[1]))
-broadcast_op.register_autograd(_backward, setup_context=lambda ctx, inputs, output: ctx.save_for_backward(inputs[1]))

@@ -17,7 +17,6 @@ from torch import Tensor
 from tdgraph import kernels
 from tdgraph.internals.torch import bare_apply, is_batched, is_traced, is_transformed, needs_plain_ops
 from tdgraph.kernels.statistics import accumulator, kept_stats
-from tdgraph.ops.broadcast import broadcast_on_kernel
 from tdgraph.ops.checks import FLOATS, as_matrix, as_segments, is_first_derivative, is_ordinary, needs_grad
 from tdgraph.ops.rows import OffsetRows, Rows, TorchRows, exponentials, inside, lengths
 from tdgraph.ops.tracing import fx_leaf
@@ -309,3 +308,39 @@ def _context(ctx: Any, inputs: Any, output: list[Tensor]) -> None:
 
 reduce_backward_op.register_fake(lambda x, ptr, names, kept, grads, rows: grads[0].new_empty(rows, grads[0].shape[1]))
 reduce_op.register_autograd(lambda ctx, grads: (_backward(ctx, grads), None, None, None), setup_context=_context)
+
+
+# Broadcasting on a kernel. It and the sum are each other's gradient.
+
+
+def broadcast_on_kernel(values: Tensor, ptr: Tensor, count: int) -> Tensor:
+    if is_traced(values):
+        return broadcast_op(values, ptr, count)
+    return _broadcast_eagerly(values, ptr, count) if needs_grad(values) else _broadcast(values, ptr, count)
+
+
+def _broadcast(values: Tensor, ptr: Tensor, rows: int) -> Tensor:
+    return kernels.kernel_for("reduce", values).backward(None, ptr.contiguous(), ("sum",), (), (values,), rows)
+
+
+def _broadcast_backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+    rows = rows_for(grad, ctx.saved_tensors[0].contiguous(), grad.shape[0])
+    return rows.total(grad.to(accumulator(grad.dtype))).to(grad.dtype), None, None
+
+
+class _Broadcast(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, values: Tensor, ptr: Tensor, rows: int) -> Tensor:
+        ctx.save_for_backward(ptr)
+        return _broadcast(values, ptr, rows)
+
+    backward = staticmethod(_broadcast_backward)  # type: ignore[assignment]
+
+
+_broadcast_eagerly = bare_apply(_Broadcast)
+
+broadcast_op = torch.library.custom_op("tdgraph::segment_broadcast", _broadcast, mutates_args=())
+broadcast_op.register_fake(lambda values, ptr, rows: values.new_empty(rows, values.shape[1]))
+broadcast_op.register_autograd(
+    _broadcast_backward, setup_context=lambda ctx, inputs, output: ctx.save_for_backward(inputs[1])
+)

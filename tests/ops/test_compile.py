@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from tdgraph import nn, ops
-from tdgraph.ops import broadcast, reduce, softmax
+from tdgraph.ops import reduce, softmax
 
 
 def inputs(lengths, device, width=5):
@@ -23,7 +23,7 @@ class TestCompiled:
             (reduce.reduce_backward_op, (x.detach(), ptr, "sum max", kept, [pooled.detach()] * 2, 7)),
             (softmax.softmax_op, (x, ptr)),
             (softmax.softmax_backward_op, (x.detach(), ptr, x.detach())),
-            (broadcast.broadcast_op, (pooled, ptr, 7)),
+            (reduce.broadcast_op, (pooled, ptr, 7)),
         ]
         for operator, args in calls:
             assert set(torch.library.opcheck(operator, args).values()) == {"SUCCESS"}
