@@ -4,7 +4,8 @@ The rule: a value is used again only while its sources are the same objects, and
 been written since. torch counts each write to a tensor, and a kernel that fills an existing one must call
 `mark_written`. A source that is no tensor must never be written. Nothing is used again if a source cannot count its
 writes, as an inference tensor cannot, or while a CUDA graph is captured, which would then leave the work out.
-Only within `one_capture` is a value of the same capture used again.
+Only within `one_capture` is a value of the same capture used again. A CUDA stream that gets a value made on another
+waits for that stream first.
 """
 
 from __future__ import annotations
@@ -29,6 +30,7 @@ class _Entry(NamedTuple):
     sources: Sequence[Any]
     versions: list[int] | None  # of the sources that are tensors; None if the value may not be used again
     scope: object
+    streams: list[Any]  # the CUDA stream that made the value, and then those that have waited for it
 
 
 def _versions(sources: Sequence[Any]) -> list[int] | None:
@@ -45,12 +47,29 @@ _captures: list[object] = []
 
 @contextlib.contextmanager
 def one_capture() -> Iterator[None]:
-    """Says that all within the block is captured into one CUDA graph."""
+    """Says that all within the block is captured into one CUDA graph, and that every index there has been made safe."""
     _captures.append(object())
     try:
         yield
     finally:
         _captures.pop()
+
+
+def is_within_one_capture(value: Tensor) -> bool:
+    return bool(_captures) and _is_capturing(value)
+
+
+def _stream(value: Tensor) -> Any:
+    return torch.cuda.current_stream(value.device) if value.is_cuda else None
+
+
+def _ready(entry: _Entry) -> Tensor:
+    """The value, once the current stream may use it."""
+    if (stream := _stream(entry.value)) not in entry.streams:
+        stream.wait_stream(entry.streams[0])
+        entry.value.record_stream(stream)  # or its memory could be given away while this stream still reads it
+        entry.streams.append(stream)
+    return entry.value
 
 
 def _scope(value: Tensor) -> object:
@@ -73,17 +92,17 @@ class Derived(dict[Hashable, _Entry]):
             and entry.versions == versions
             and entry.scope is _scope(entry.value)
         ):
-            return entry.value
+            return _ready(entry)
         with ordinary_tensors():  # it may later meet autograd
             value = compute()
         if entry is not None and is_own and versions is None:  # a write to the one that was handed out must still show
-            value = entry.value.copy_(value)
+            value = (entry.value if _is_capturing(value) else _ready(entry)).copy_(value)
         self.keep(name, sources, value)
         return value
 
     def keep(self, name: Hashable, sources: Sequence[Any], value: Tensor) -> None:
         """Take `value` for what `sources` now give."""
-        self[name] = _Entry(value, version(value), sources, _versions(sources), _scope(value))
+        self[name] = _Entry(value, version(value), sources, _versions(sources), _scope(value), [_stream(value)])
 
     def is_from(self, name: Hashable, sources: Sequence[Any]) -> bool:
         kept = self[name].sources

@@ -21,7 +21,7 @@ from tdgraph.internals.torch import bare_apply, is_batched, is_traced, needs_pla
 from tdgraph.kernels.edges import EDGE, EQUAL, POSITIVE, RECTIFIED, Gate
 from tdgraph.kernels.statistics import accumulator
 from tdgraph.ops.checks import FLOATS
-from tdgraph.ops.derived import derived_from
+from tdgraph.ops.derived import derived_from, is_within_one_capture
 from tdgraph.ops.errors import LateErrors
 
 _NO_GATE = Gate()
@@ -156,6 +156,11 @@ def naming_the_edge(index: Tensor, operands: list[tuple[int, int]], gate: Gate =
         raise
 
 
+def _collect_faults(x: Tensor) -> None:
+    if not is_within_one_capture(x):  # there the index is safe, and each replay would pay for a copy to the host
+        _LATE.collect(x.device)
+
+
 def _scatter(
     x: Tensor, weight: Tensor | None, index: Tensor, source: int, target: int, size: int, reduce: str,
     a: Tensor | None, b: Tensor | None, edge: Tensor | None, mode: int, end: int, slope: float,
@@ -168,7 +173,7 @@ def _scatter(
             return kernel.scatter(x, weight, index, source, target, size, reduce, gate)
     adjacency = None if target == EDGE else _adjacency(index, target, size)
     out = kernel.scatter(x, weight, index, source, target, size, reduce, gate, adjacency, _LATE.flags(x.device))
-    _LATE.collect(x.device)
+    _collect_faults(x)
     return out
 
 
@@ -183,7 +188,7 @@ def _dot(
         with naming_the_edge(index, [(source, x.shape[0]), (target, y.shape[0])], gate):
             return kernel.dot(x, y, index, source, target, heads, gate)
     out = kernel.dot(x, y, index, source, target, heads, gate, _LATE.flags(x.device))
-    _LATE.collect(x.device)
+    _collect_faults(x)
     return out
 
 

@@ -25,6 +25,9 @@ def sides(pos: Tensor, corners: Tensor) -> tuple[Tensor, Tensor]:
 
 def choose_faces(pos: Tensor, corners: Tensor, faces: Segments, draws: Tensor) -> tuple[Tensor, Tensor]:
     """The faces [B, n] at the shares `draws` (float64 [B, n]) of each mesh's area; and those areas [B]."""
+    if pos.is_mps:  # which has no float64, so the draws and the areas stay on the host
+        chosen, areas = choose_faces(pos.detach().cpu(), corners.cpu(), Segments(host_offsets(faces)), draws)
+        return chosen.to(pos.device), areas
     if corners.shape[1] == faces.total and (kernel := _kernel(pos)):
         return kernel.choose_faces(pos, corners, host_offsets(faces), draws)
     areas = torch.linalg.vector_norm(torch.linalg.cross(*sides(pos.detach().double(), corners)), dim=1) / 2

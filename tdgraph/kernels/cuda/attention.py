@@ -137,13 +137,14 @@ def _launcher(
     drop = seed, draws.threshold(dropout), as_bits(draws.gain(dropout))
     rest = notes, bounds, ends, owners, len(ends), heads, width, v.shape[2], *drop, as_bits(scale)
     lanes = max(triton.next_power_of_2(max(width, v.shape[2])), 16)
+    options = {"num_warps": 4 if lanes < 64 else 8}
+    if torch.version.hip is None:  # Triton refuses this option on ROCm
+        options["maxnreg"] = 255
 
     def launch(job: tl.constexpr, *likes: Tensor) -> list[Tensor]:
         outs = [each.new_zeros(each.shape) for each in likes]
         with torch.cuda.device_of(q):
-            attention_kernel[(blocks * heads,)](
-                *tensors, outs[0], outs[-1], *rest, job.value, lanes, num_warps=4 if lanes < 64 else 8, maxnreg=255
-            )
+            attention_kernel[(blocks * heads,)](*tensors, outs[0], outs[-1], *rest, job.value, lanes, **options)
         return outs
 
     return launch
