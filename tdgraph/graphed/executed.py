@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dis
 import functools
+import os
 import sys
 import threading
 from collections.abc import Iterator
@@ -16,6 +17,7 @@ from tdgraph.static.errors import LIBRARIES, Line, current_line, package_of
 # Whatever runs below these belongs to an import, a compilation or the arithmetic of sizes.
 _MACHINERY = frozenset({"importlib", "_frozen_importlib", "numba", "triton", "sympy", "warnings", "logging"})
 _FOLLOWED = ("torch_geometric", "torch.nn.", "tdgraph.nn.")  # libraries whose code reads a model's attributes
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _SEEDING = frozenset({"manual_seed", "manual_seed_all", "seed", "set_rng_state", "fork_rng"})
 
 
@@ -27,7 +29,7 @@ thread = _Thread()
 
 
 def is_users(module_name: Any) -> bool:
-    return str(module_name).partition(".")[0] not in LIBRARIES
+    return str(module_name).partition(".")[0] not in LIBRARIES and not str(module_name).startswith("namedtuple_")
 
 
 def nested_code(code: CodeType) -> Iterator[CodeType]:
@@ -92,7 +94,10 @@ class Executed:
         is_followed = is_users(module) or module.startswith(_FOLLOWED)
         is_drawing = module == "random" or (module in ("torch.random", "torch.cuda.random") and name in _SEEDING)
         self.takes_derivatives |= module == "torch.autograd" and name == "grad" and not _is_called_by_us(frame)
-        if not (is_followed or is_drawing) or name == "__del__":
+        is_compiled = "__name__" not in frame.f_globals and frame.f_code.co_filename.startswith(
+            _PACKAGE
+        )  # numba makes up a frame for a kernel
+        if not (is_followed or is_drawing) or name == "__del__" or is_compiled:
             return
         caller: FrameType | None = frame
         while caller is not None and caller is not base:

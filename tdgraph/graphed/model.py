@@ -32,7 +32,9 @@ class CapturedForward:
         return self.plain or types.MethodType(type(self.model).forward, self.model)
 
     def _call_plainly(self, *args: Any, **kwargs: Any) -> Any:
-        return self.__wrapped__(*args, **kwargs)
+        return (
+            type(self.model).forward(self.model, *args, **kwargs) if self.plain is None else self.plain(*args, **kwargs)
+        )
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling() or not self.replayer.serves(self.replayer.device((args, kwargs))):

@@ -27,6 +27,13 @@ from tdgraph.internals.dispatch import FakeTensor
 from tdgraph.internals.symbolic import SYMBOLIC, example
 
 _PREFIX = "<tdgraph> "  # no identifier begins so
+_OURS = (
+    "tdgraph.ops.",
+    "tdgraph.nn.",
+    "tdgraph.scatter",
+    "tdgraph.neighbors",
+    "tdgraph.compat.",
+)  # other paths run there
 _HAS_CALL_FLAG = sys.version_info >= (3, 11)  # the lowest bit of LOAD_GLOBAL's argument says that a call follows
 
 
@@ -121,10 +128,14 @@ def _rewritten(code: CodeType, names: frozenset[str], place: Any) -> CodeType:
 
 
 def _standard_names(function: FunctionType) -> frozenset[str]:
-    """The names that mean to `function` what they mean to everybody."""
-    usual = {**vars(builtins), "math": math, "sqrt": math.sqrt}
-    found = {name: function.__globals__.get(name, getattr(builtins, name, None)) for name in _STAND_INS}
-    return frozenset(name for name, value in found.items() if value is usual[name])
+    """The names that `function` uses, and that mean to it what they mean to everybody."""
+    names = _STAND_INS.keys() & {name for code in nested_code(function.__code__) for name in code.co_names}
+    found = {name: function.__globals__.get(name, getattr(builtins, name, None)) for name in names}
+    return frozenset(
+        name
+        for name in names
+        if found[name] is {"math": math, "sqrt": math.sqrt}.get(name, getattr(builtins, name, None))
+    )
 
 
 @contextlib.contextmanager
@@ -134,13 +145,16 @@ def symbolic_builtins(known: Executed, observer: Executed) -> Iterator[None]:
     files = {
         code.co_filename for code, names in known.code.items() if not str(names.get("__name__")).startswith("torch.")
     }
-    functions = [
-        thing for thing in gc.get_objects() if type(thing) is FunctionType and thing.__code__.co_filename in files
-    ]
+
+    def may_run(function: FunctionType) -> bool:
+        code = function.__code__
+        return (code.co_filename in files and code in known.code) or str(function.__module__).startswith(_OURS)
+
     with contextlib.ExitStack() as stack:
-        for function in functions:
-            if (code := function.__code__) in known.code and function.__builtins__ is vars(builtins):  # type: ignore[attr-defined]
-                copy = _rewritten(code, _standard_names(function), code.co_filename)
+        for function in [thing for thing in gc.get_objects() if type(thing) is FunctionType and may_run(thing)]:
+            code = function.__code__
+            if function.__builtins__ is vars(builtins) and (names := _standard_names(function)):  # type: ignore[attr-defined]
+                copy = _rewritten(code, names, code.co_filename)
                 observer.originals.update(zip(nested_code(copy), nested_code(code)))
                 stack.callback(setattr, function, "__code__", code)
                 function.__code__ = copy

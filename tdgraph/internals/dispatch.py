@@ -21,6 +21,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 # Private operators that rules and decompositions name.
 READ_NUMBER = torch.ops.aten._local_scalar_dense.default
 ASSERT = torch.ops.aten._assert_async.default
+ADD_TO_ALL = torch.ops.aten._foreach_add.Scalar
 SEGMENT_REDUCE = torch._segment_reduce
 BATCH_NORM_IN_EVAL = torch.ops.aten._native_batch_norm_legit_no_training.default
 
@@ -38,6 +39,7 @@ class Schema(NamedTuple):
     defaults: dict[str, Any]
     positional: tuple[str, ...]
     written: tuple[str, ...]
+    optional: frozenset[str]
     is_single: bool  # it returns one tensor, and no tuple or list
 
 
@@ -49,6 +51,7 @@ def schema(op: Any) -> Schema:
         {argument.name: argument.default_value if argument.has_default_value() else None for argument in arguments},
         tuple(argument.name for argument in arguments if not argument.kwarg_only),
         tuple(argument.name for argument in arguments if argument.alias_info and argument.alias_info.is_write),
+        frozenset(argument.name for argument in arguments if argument.has_default_value()),
         len(returns) == 1 and str(returns[0].type) == "Tensor",
     )
 
@@ -62,9 +65,11 @@ def bare_call(op: Any) -> Callable[..., Any]:
     return op._op
 
 
+@functools.cache
 def is_composite(op: Any) -> bool:
     """Whether torch itself carries `op` out by other operators."""
-    return op._can_decompose()
+    has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
+    return op._can_decompose() and not has_kernel(op.name(), "CPU")
 
 
 def decomposition(op: Any) -> Callable[..., Any] | None:
@@ -86,6 +91,11 @@ def symbolic_autograd() -> Iterator[None]:
 def next_node_number() -> int:
     """Autograd numbers the nodes that a thread makes."""
     return torch.autograd._get_sequence_nr()
+
+
+def running_node_number() -> int | None:
+    """That of the node whose backward pass this thread is in."""
+    return None if (node := torch._C._current_autograd_node()) is None else node._sequence_nr()
 
 
 def node_number(node: Any) -> int:

@@ -40,6 +40,7 @@ def require(module: str, *names: str, within: Callable[[Any], Any] | None = None
 def require_all() -> None:
     """Only empty objects are made here, and no tensor: that could start a device or torch's threads."""
     _require_torch()
+    _require_recording()
     _require_tensordict()
     _require_pyg()
 
@@ -47,13 +48,33 @@ def require_all() -> None:
 def _require_torch() -> None:
     require("torch.optim.optimizer", "_global_optimizer_pre_hooks", "_global_optimizer_post_hooks")
     require("torch", "Tensor._base")
-    require("torch.utils._python_dispatch", "TorchDispatchMode")
-    require("torch.utils._pytree", "tree_flatten", "tree_unflatten")
     require("torch", "_C._are_functorch_transforms_active", "_C._functorch.is_legacy_batchedtensor", "_C._is_tracing")
     require("torch", "_C._len_torch_dispatch_stack", "_C._nn._parse_to", "_assert_async", "_check")
     require("torch", "Tensor._is_zerotensor", "Tensor._version", "UntypedStorage._new_shared", "ops.aten._unsafe_view")
     require("torch", "autograd.forward_ad._current_level", "compiler._is_exporting_flag")
     require("torch.utils.data", "_iterator", within=lambda data: data.DataLoader([]))
+
+
+def _require_recording() -> None:
+    require("torch.utils._python_dispatch", "TorchDispatchMode", "_disable_current_modes")
+    require("torch.utils._pytree", "tree_map_only")
+    require("torch.utils._device", "DeviceContext")
+    require("torch._decomp", "decomposition_table")
+    require("torch._dispatch.python", "enable_python_dispatcher", "no_python_dispatcher")
+    require("torch._subclasses.fake_tensor", "FakeTensor", "FakeTensorMode")
+    require("torch._ops", "OpOverload._can_decompose")
+    answers = ("evaluate_sym_node", "evaluate_expr", "guard_or_defer_runtime_assert", "_maybe_evaluate_static")
+    require("torch.fx.experimental.symbolic_shapes", *(f"ShapeEnv.{name}" for name in answers))
+    require("torch.fx.experimental.sym_node", "SymNode.bool_")
+    require("torch.utils._sympy.functions", "FloorDiv", "Max", "Min")
+    require("torch.utils._sympy.printers", "PythonPrinter")
+    require("torch.autograd", "_force_original_view_tracking", "_get_sequence_nr", "Variable._execution_engine")
+    require("torch", "_foreach_copy_", "_foreach_mul", "_foreach_add_", "_fused_adam_", "_fused_adamw_", "_fused_sgd_")
+    require("torch", "_segment_reduce", "Tensor._backward_hooks", "ops.aten._scaled_dot_product_efficient_attention")
+    require("torch._C", "_DisableAutocast", "_current_autograd_node", "_current_graph_task_id", "_is_fwd_grad_enabled")
+    require("torch._C", "_will_engine_execute_node", "_construct_storage_from_data_pointer", "_get_dispatch_mode")
+    require("torch._C", "_get_function_stack_at", "_get_fp32_precision_getter", "_get_deterministic_algorithms")
+    require("torch._C._autograd", "_get_current_graph_task_keep_graph", "_top_saved_tensors_default_hooks")
 
 
 def _require_tensordict() -> None:

@@ -88,10 +88,6 @@ class Hooks:
         # tensordict takes a "~" literally for its own files, and ours must lie among them.
         return self.memmap(os.path.abspath(prefix), existsok=existsok)
 
-    @classmethod
-    def _load_memmap(cls: Any, prefix: Any, metadata: Any, device: Any = None, **_: Any) -> Any:
-        return cls.load(os.path.abspath(prefix)).to(device)
-
     @property
     def _has_non_tensor(self) -> bool:
         return True

@@ -51,7 +51,7 @@ def _affine(normed: Tensor, weight: Tensor | None, bias: Tensor | None, trailing
 
 
 def _standardized(x: Tensor, dims: Sequence[int], eps: float) -> Tensor:
-    x = x.to(torch.promote_types(x.dtype, torch.float32))
+    x, dims = x.to(torch.promote_types(x.dtype, torch.float32)), list(dims)
     centred = x - x.mean(dims, keepdim=True)
     return centred * (centred.square().mean(dims, keepdim=True) + eps).rsqrt()
 
@@ -175,6 +175,37 @@ def _one_hot(twice: bool, tensor: Tensor, num_classes: Any = -1) -> Tensor:
     return tensor.new_zeros((*tensor.shape, classes)).scatter(-1, tensor.unsqueeze(-1), 1)
 
 
+@stands_for(F.binary_cross_entropy)
+def _binary_cross_entropy(twice: bool, input: Tensor, target: Tensor, *_: Any, **__: Any) -> Any:
+    for chances in (input, target):
+        ASSERT(((chances >= 0) & (chances <= 1)).all())
+    return NotImplemented
+
+
+@stands_for(F.bilinear)
+def _bilinear(twice: bool, input1: Tensor, input2: Tensor, weight: Tensor, bias: Any = None) -> Tensor:
+    out = (F.linear(input2, weight.flatten(0, 1)).unflatten(-1, weight.shape[:2]) * input1[..., None, :]).sum(-1)
+    return out if bias is None else out + bias
+
+
+@stands_for(torch.masked_scatter, Tensor.masked_scatter)
+def _masked_scatter(twice: bool, input: Tensor, mask: Tensor, source: Tensor) -> Tensor:
+    input, mask = torch.broadcast_tensors(input, mask)
+    places = mask.nonzero()
+    return input.index_put(places.unbind(1), source.reshape(-1).narrow(0, 0, places.shape[0]))
+
+
+@stands_for(torch.masked_select, Tensor.masked_select)
+def _masked_select(twice: bool, input: Tensor, mask: Tensor) -> Tensor:
+    input, mask = torch.broadcast_tensors(torch.atleast_1d(input), mask)
+    return input[mask]
+
+
+@stands_for(Tensor.__getitem__)
+def _item(twice: bool, tensor: Tensor, index: Any) -> Any:
+    return tensor.select(0, index) if isinstance(index, torch.SymInt) else NotImplemented
+
+
 def _numbers(data: Any) -> list[Any]:
     return [number for part in data for number in _numbers(part)] if isinstance(data, (list, tuple)) else [data]
 
@@ -212,7 +243,7 @@ def _segment_reduce(
     initial: Any = None, **_: Any,
 ) -> Any:  # fmt: skip
     """PyG's `segment` and `softmax` call it when they are given `ptr`."""
-    lengths = offsets.diff() if lengths is None else lengths
+    lengths, reduce = offsets.diff() if lengths is None else lengths, {"amax": "max", "amin": "min"}.get(reduce, reduce)
     if axis or lengths.dim() != 1 or (initial is not None and reduce != "mean") or initial:
         return NotImplemented
     rows = [-1] + [1] * (data.dim() - 1)

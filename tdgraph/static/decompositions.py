@@ -212,27 +212,6 @@ def _index(op: Any, self: Tensor, indices: list[Any], values: Any = None, accumu
     return plain(self, columns) if values is None else plain(self, columns, values, accumulate)
 
 
-@decomposes("masked_select")
-def _masked_select(op: Any, self: Tensor, mask: Tensor) -> Tensor:
-    self, mask = torch.broadcast_tensors(torch.atleast_1d(self), mask)
-    return aten.index(self, [mask])
-
-
-@decomposes("masked_scatter")
-def _masked_scatter(op: Any, self: Tensor, mask: Tensor, source: Tensor) -> Tensor:
-    self, mask = torch.broadcast_tensors(self, mask)
-    places = mask.nonzero()
-    if places.shape[0] > source.numel():
-        raise ValueError("the source of masked_scatter is too short")
-    return aten.index_put(self, places.unbind(1), source.reshape(-1)[: places.shape[0]])
-
-
-@decomposes("masked_scatter_backward")
-def _masked_scatter_backward(op: Any, grad_output: Tensor, mask: Tensor, sizes: Any) -> Tensor:
-    taken = grad_output.masked_select(mask)
-    return aten.slice_scatter(taken.new_zeros(math.prod(sizes)), taken, 0, 0, taken.shape[0]).view(sizes)
-
-
 @decomposes("repeat_interleave")
 def _repeat_interleave(op: Any, repeats: Any, output_size: Any, **rest: Any) -> Any:
     if rest:
@@ -328,10 +307,3 @@ def _normal(op: Any, mean: Any, std: Any, size: Any = None, generator: Any = Non
     if isinstance(std, Tensor):
         dispatch.ASSERT((std >= 0).all())
     return torch.randn_like(mean + std) * std + mean
-
-
-@decomposes("binary_cross_entropy")
-def _binary_cross_entropy(op: Any, **args: Any) -> Any:
-    for name in ("self", "target"):
-        dispatch.ASSERT(((args[name] >= 0) & (args[name] <= 1)).all())
-    return _by_torch(op, args)

@@ -113,7 +113,11 @@ def unbind(op: Any, args: Mapping[str, Any]) -> tuple[list[Any], dict[str, Any]]
     """The inverse of `bind`. The default of a dtype or a memory format is a bare number in a schema, so is left out."""
     signature = schema(op)
     named = {name: value for name, value in args.items() if name not in signature.positional}
-    named = {name: value for name, value in named.items() if value is not signature.defaults[name]}
+    named = {
+        name: value
+        for name, value in named.items()
+        if value is not signature.defaults[name] or name not in signature.optional
+    }
     return [args[name] for name in signature.positional], named
 
 

@@ -142,6 +142,13 @@ class Padder:
         """`count`, as a tensor also if it is constant."""
         return self.count(size) if varies(size) else torch.full((), size, device=self.device)
 
+    def constant(self, numbers: list[int]) -> Tensor:
+        return self._constant(tuple(numbers))
+
+    @_memo
+    def _constant(self, numbers: tuple[int, ...]) -> Tensor:
+        return torch.stack([torch.full((), number, device=self.device) for number in numbers])
+
     def has_spare_row(self, size: Size) -> bool:
         return sizes.has_spare_row(self.equal.get(size, size))
 
@@ -231,7 +238,8 @@ class Padder:
     def check(self, is_bad: Tensor, shape: tuple[Size, ...]) -> None:
         """The plain call raises an error if a real entry of `is_bad` is true."""
         padding = self.padding_of(shape)
-        self.faults.append((is_bad if padding is None else is_bad.masked_fill(padding, False)).any())
+        is_bad = is_bad if padding is None else is_bad > padding
+        self.faults.append(is_bad.any() if is_bad.dim() else is_bad)
 
     # Calls.
 

@@ -14,7 +14,7 @@ from tdgraph.static.codegen import as_function
 from tdgraph.static.errors import CannotReplay
 from tdgraph.static.graph import Graph, Node, Value, is_view, varies
 from tdgraph.static.padder import Padder
-from tdgraph.static.passes import merge_repeated, without_tangents
+from tdgraph.static.passes import simplify_static, without_tangents
 from tdgraph.static.recording import Recording
 from tdgraph.static.tracer import Tracer
 
@@ -80,14 +80,14 @@ class Program:
             results = {name: [pad[value] for value in group] for name, group in recording.graph.results.items()}
             parts = [*(pad.reads[symbol] for symbol in recording.read), *pad.faults]
             kind = torch.float64 if any(part.is_floating_point() for part in parts) else torch.int64
-            results["verdict"] = [torch.cat([part.reshape(-1).to(kind) for part in parts])] if parts else []
+            results["verdict"] = [torch.cat([part.reshape(-1) for part in parts]).to(kind)] if parts else []
         self.graph, self.constants = tracer.graph, tracer.constants
         self.graph.results = {name: list(map(tracer.value, group)) for name, group in results.items()}
-        merge_repeated(self.graph)
         self.inputs = {at: outside[value] for at, value in enumerate(recording.inputs) if value in outside}
         self.tangents = {at: outside[value] for at, value in enumerate(recording.tangents) if value in outside}
         self.captured = {value: outside[value] for value in recording.captured if value in outside}
         self.counts, self.guards = counts, list(pad.guards)
+        simplify_static(self.graph, set(self.captured.values()))
 
     def _split(self) -> None:
         """Whatever the verdict needs runs in the forward function, so the backward function cannot fail."""
@@ -132,7 +132,7 @@ class Program:
 
 def _worth_running(graph: Graph) -> list[Node]:
     """The live nodes, and those that could raise an error in the plain call though nothing uses their result."""
-    checks = [node for node in graph.nodes if not node.outputs or _takes_an_index(node)]
+    checks = [node for node in graph.nodes if not any(node.outputs) or _takes_an_index(node)]
     needed = {*graph.live_nodes(), *checks, *graph.needed_for(value for node in checks for value in node.inputs)}
     return [node for node in graph.nodes if node in needed]
 

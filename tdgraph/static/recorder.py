@@ -23,7 +23,7 @@ from tdgraph.internals.dispatch import FakeTensor, schema
 from tdgraph.internals.symbolic import SizeEnv, example, formula
 from tdgraph.static import rules  # noqa: F401  (it fills the table)
 from tdgraph.static.decompositions import decompose
-from tdgraph.static.errors import CannotReplay, current_line, no_rule
+from tdgraph.static.errors import CannotReplay, Line, current_line, no_rule
 from tdgraph.static.graph import Graph, Node, Value, as_list, bind, call_key, invoke, is_random, is_view, mapped
 from tdgraph.static.padder import SIZED_BY_DATA, rule_for
 
@@ -75,6 +75,7 @@ class Recorder(dispatch.TorchDispatchMode):
         captured: by `id`, all others that the code reached.
         constants: the values that the code made from Python's numbers.
         reads: the value of each symbol that was taken from the data.
+        wrapping: the indices that had negative entries.
     """
 
     def __init__(self, is_exact: bool = False) -> None:
@@ -86,9 +87,11 @@ class Recorder(dispatch.TorchDispatchMode):
         self.captured: dict[int, Outside] = {}
         self.constants: dict[Value, Tensor] = {}
         self.reads: dict[Any, Any] = {}
+        self.wrapping: set[Value] = set()
         self.failure: CannotReplay | None = None  # kept, since the code may swallow it
         self.first_node = dispatch.next_node_number()
         self._calls: dict[Hashable, Node] = {}
+        self._lines: dict[Any, Line] = {}
         self._numbers: dict[Hashable, Any] = {}
 
     # Tensors from outside.
@@ -155,9 +158,17 @@ class Recorder(dispatch.TorchDispatchMode):
         frozen = _frozen(args)
         key = object() if is_random(op) else call_key(op, frozen)
         if key not in self._calls:
-            self._calls[key] = Node(op, frozen, outputs, current_line())
+            self._calls[key] = Node(op, frozen, outputs, self._line())
             self.graph.nodes.append(self._calls[key])
         return self._calls[key]
+
+    def _line(self) -> Line:
+        """A call in a backward pass comes from the line that made its autograd node."""
+        if (number := dispatch.running_node_number()) in self._lines:
+            return self._lines[number]
+        line = current_line()
+        self._lines.setdefault(dispatch.next_node_number() - 1, line)
+        return line
 
     def _derive(self, op: Any, args: dict[str, Any], like: Value) -> Known:
         return Known(self._add(op, args, [like.like()]).out, self._compute(op, args)[0])
@@ -256,7 +267,7 @@ class Recorder(dispatch.TorchDispatchMode):
             with dispatch.without_function_modes():
                 return self._dispatch(op, bind(op, args, kwargs or {}))
         except CannotReplay as error:
-            error.line = error.line or current_line()
+            error.line = error.line or self._line()
             self.failure = self.failure or error
             raise
         finally:
@@ -304,6 +315,9 @@ class Recorder(dispatch.TorchDispatchMode):
         ]
         node = self._add(op, known, outputs)
         node.read = symbol
+        for index in filter(None, known["indices"]) if name in ("index", "index_put") else ():
+            with dispatch.without_modes():
+                self.wrapping.update([index.value] if (index.real < 0).any() else [])
         for fake, value, real in zip(fakes, node.outputs, reals):
             if value is None:
                 continue

@@ -17,7 +17,7 @@ from tdgraph.static.backward import Backward, Derivative
 from tdgraph.static.errors import CannotReplay, Line
 from tdgraph.static.functions import Call, Faking
 from tdgraph.static.graph import Graph, Value, is_random, mapped, varies
-from tdgraph.static.passes import simplify
+from tdgraph.static.passes import plan_zeros, simplify
 from tdgraph.static.recorder import Outside, Recorder
 
 
@@ -35,6 +35,7 @@ class Recording:
         given, read: the symbols that the caller knows, and those from the data, each with its value in this call.
         guards: the conditions on them, each with the line that it comes from.
         equal: sizes that the guards make equal to simpler ones.
+        zeroed, to_zero: from `plan_zeros`.
         is_random: for each output and then each write, whether it depends on a random draw.
     """
 
@@ -123,8 +124,14 @@ def record(
         [value in drawn for value in values],
         any(node.read is not None and not drawn.isdisjoint(node.inputs) for node in graph.nodes),
     )  # fmt: skip
-    recording.zeroed, recording.to_zero = simplify(graph, set(recording.captured))
+    ordered = {tensor.value for tensor in recorder.inputs if _is_sorted_index(tensor.tensor)}
+    simplify(graph, set(recording.captured), recorder.wrapping, ordered)
+    recording.zeroed, recording.to_zero = plan_zeros(graph, set(recording.captured))
     return recording, Evidence(log.calls, [known.real for known in results])
+
+
+def _is_sorted_index(tensor: Tensor) -> bool:
+    return tensor.dtype is torch.int64 and tensor.dim() == 1 and bool((tensor[1:] >= tensor[:-1]).all())
 
 
 def _substitute(graph: Graph, values: list[Value], solved: dict[Any, Any]) -> None:

@@ -16,13 +16,25 @@ from tdgraph.internals.symbolic import MAXIMA, MINIMA, FloorDiv, as_python
 from tdgraph.static.errors import no_rule
 from tdgraph.static.graph import Size, varies
 
+_DIVISIONS = ("FloorDiv", "CleanDiv", "Mod", "PythonMod")
+
+
+def _exact_division(division: Any) -> Any:
+    """A reshape works out a size of -1 by a division, which leaves no remainder."""
+    if not all(part.is_polynomial() for part in division.args):
+        return division
+    if not (quotient := sympy.cancel(division.args[0] / division.args[1])).is_integer:
+        return division
+    return quotient if isinstance(division, FloorDiv) else sympy.S.Zero
+
 
 @functools.lru_cache(maxsize=4096, typed=True)
 def normal(expr: Any) -> Any:
     """One form for equal polynomials, and a Python number for a constant."""
     if not varies(expr):
         return expr
-    expr = expr.expand() if isinstance(expr, sympy.Expr) else expr
+    if isinstance(expr, sympy.Expr):
+        expr = expr.replace(lambda part: type(part).__name__ in _DIVISIONS, _exact_division).expand()
     if expr.free_symbols:
         return expr
     return int(expr) if expr.is_Integer else float(expr) if expr.is_number else bool(expr)
@@ -41,7 +53,7 @@ def solve(guards: Iterable[Any], symbols: Sequence[sympy.Symbol]) -> tuple[dict[
     solved: dict[Any, Any] = {}
     pending = [guard for guard in guards if isinstance(guard, sympy.Eq) and guard.lhs.is_integer]
     for guard in pending * 2:  # one solution may make another equality simple
-        gap = (guard.lhs - guard.rhs).xreplace(solved).expand()
+        gap = sympy.S(normal((guard.lhs - guard.rhs).xreplace(solved)))
         if not gap.free_symbols:
             continue
         last = max(gap.free_symbols, key=symbols.index)

@@ -21,6 +21,8 @@ def drop_identities(graph: Graph, captured: set[Value]) -> None:
                 x = inner["self"]
         elif node.name == "t" and (inner := x.made_by("t")):
             return [inner["self"]]
+        elif node.name == "add":
+            return [x] if node["other"] == 0 and _base(x) not in captured else None
         elif node.name in ("mul", "div") and node.args.get("rounding_mode") is None:
             return [x] if node["other"] == 1 and _base(x) not in captured else None
         elif node.name not in ("detach", "alias", "expand", "slice"):

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import math
 
+from tdgraph.kernels.edges import EDGE
 from tdgraph.static.graph import Graph, Node, Value, varies
 from tdgraph.static.rules.products import PRODUCTS, factors
 from tdgraph.static.rules.reductions import reduced_dims
@@ -15,7 +16,13 @@ from tdgraph.static.sizes import has_spare_row
 
 _PERMUTATIONS = ("t", "transpose", "permute", "unsqueeze", "squeeze")
 _KEEP_ZERO = (*_PERMUTATIONS, "neg", "relu", "tanh", "silu", "gelu", "abs", "sin", "leaky_relu", "clone", "_to_copy")
-_SUM_ROWS = ("native_layer_norm_backward", "convolution_backward", "embedding_dense_backward")
+_SMOOTH = ("silu", "gelu", "tanh")
+_SUM_ROWS = (
+    "tdgraph::embedding_sum_backward",
+    "native_layer_norm_backward",
+    "convolution_backward",
+    "embedding_dense_backward",
+)
 
 
 def plan_zeros(graph: Graph, captured: set[Value]) -> tuple[set[Value], set[Value]]:
@@ -40,7 +47,8 @@ def _is_rearranged(node: Node) -> bool:
 
 
 def _source(value: Value) -> Value:
-    while value.node is not None and _is_rearranged(value.node):
+    """Where a mask serves best. Before an activation, it also keeps the zeros of that one's gradient."""
+    while value.node is not None and (_is_rearranged(value.node) or value.node.name in _SMOOTH):
         value = value.node["self"]
     return value
 
@@ -94,6 +102,16 @@ def _keeps_zeros(node: Node, zeroed: set[Value], weights: set[Value]) -> bool:
         return is_zero(x) and isinstance(node["other"], (int, float)) and abs(node["other"]) > 0
     if name in ("threshold_backward", "leaky_relu_backward", "native_dropout_backward"):
         return is_zero(node["grad_output"])
+    if name in ("silu_backward", "gelu_backward", "tanh_backward", "sigmoid_backward", "elu_backward"):
+        return all(map(is_zero, node.inputs))
+    if name == "tdgraph::segment_reduce":  # a padding segment is empty
+        return node["names"].split()[0] != "prod"
+    if name in ("tdgraph::segment_broadcast", "tdgraph::segment_reduce_backward", "tdgraph::segment_softmax"):
+        return True
+    if name == "tdgraph::scatter_messages":  # only padding edges reach a padding row
+        is_apart = node["source"] == EDGE or has_spare_row(node["x"].shape[0]) or not node["index"].padded_dims
+        is_plain = node["a"] is None and (node["weight"] is None or node["weight"] in zeroed)
+        return node["x"] in zeroed and is_apart and is_plain
     if name == "native_dropout":
         return is_zero(node["input"])
     if name == "mm":

@@ -3,6 +3,7 @@
 from tdgraph.static.rules import (
     attention,
     factories,
+    fused,
     indexing,
     kernels,
     norms,
@@ -18,6 +19,7 @@ from tdgraph.static.rules import (
 __all__ = [
     "attention",
     "factories",
+    "fused",
     "indexing",
     "kernels",
     "norms",

@@ -40,10 +40,10 @@ def _call(node: Node, args: dict[str, Any]) -> Any:
 
 
 # Every operator that torch tags as pointwise takes this rule too.
-@rule("""add where __and__ __or__ __xor__ leaky_relu leaky_relu_backward elu elu_backward softplus softplus_backward
+@rule("""add where leaky_relu leaky_relu_backward elu elu_backward softplus softplus_backward
     gelu gelu_backward hardtanh hardtanh_backward hardsigmoid hardsigmoid_backward hardswish hardswish_backward
-    hardshrink hardshrink_backward softshrink softshrink_backward mish mish_backward threshold native_dropout
-    native_dropout_backward _prelu_kernel complex polar""")
+    mish mish_backward threshold native_dropout
+    native_dropout_backward _prelu_kernel""")
 def pointwise(pad: Padder, node: Node) -> Any:
     return _call(node, operands(pad, node))
 
@@ -82,7 +82,7 @@ def cast(pad: Padder, node: Node) -> Tensor:
     return pad[node["self"]].to(node.out.dtype)
 
 
-@rule("detach alias clone tril triu view_as_real")
+@rule("detach alias clone tril triu")
 def same_rows(pad: Padder, node: Node) -> Tensor:
     return pad.run(node)
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from tdgraph.kernels.statistics import accumulator
@@ -82,9 +81,3 @@ def softmax_backward(pad: Padder, node: Node) -> Tensor:
     dims = reduced_dims(node, node["output"])
     grad, output = (pad.fit(pad.filled(node[name], 0, dims), node.out.shape) for name in ("grad_output", "output"))
     return pad.run(node, grad_output=grad, output=output)
-
-
-@rule("_is_all_true _is_any_true")
-def truth(pad: Padder, node: Node) -> Tensor:
-    is_all = node.name == "_is_all_true"
-    return (torch.all if is_all else torch.any)(pad.filled(node["self"], is_all))

@@ -32,4 +32,4 @@ def convolution_backward(pad: Padder, node: Node) -> Any:
     _adaptive_avg_pool2d_backward adaptive_max_pool2d adaptive_max_pool2d_backward""")
 def pool(pad: Padder, node: Node) -> Any:
     pad.require_fixed(node, node["self"], [-2, -1])
-    return pad.run(node)
+    return pad.run(node, **{"indices": pad.filled(node["indices"], 0)} if "indices" in node.args else {})

@@ -1,0 +1,3 @@
+"""The samples of the rules for neighbour search, as in samples.py."""
+
+SAMPLES = []
