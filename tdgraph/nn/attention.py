@@ -18,6 +18,7 @@ from tdgraph.ops.aggregation import promoted
 from tdgraph.ops.checks import widened
 from tdgraph.ops.derived import derived_from
 from tdgraph.ops.edge_softmax import edge_softmax
+from tdgraph.ops.head_scores import head_scores
 from tdgraph.ops.messages import dot, scatter
 
 
@@ -97,14 +98,6 @@ def _attend(layer: Any, weights: Tensor, values: Tensor, route: Route, residual:
     return plus(out, layer.bias)
 
 
-def _by_head(values: Tensor, *vectors: Tensor) -> Tensor:
-    """[rows, H * C] and n vectors [1, H, C] -> [rows, n * H]: their products within each head, as one matmul."""
-    heads = vectors[0].shape[1]
-    own = torch.eye(heads, dtype=vectors[0].dtype, device=values.device)[:, None]
-    values, matrix = promoted(values, torch.cat([(each[0, :, :, None] * own).flatten(0, 1) for each in vectors], 1))
-    return values @ matrix
-
-
 class GATConv(Fused, pyg.GATConv):
     """PyG's `GATConv`, fused."""
 
@@ -119,15 +112,15 @@ class GATConv(Fused, pyg.GATConv):
         residual = None if self.res is None else self.res(pair[1])  # first, as lazy weights are drawn in PyG's order
         if self.lin is not None and pair[0] is pair[1]:
             hidden = [self.lin(pair[0])] * 2
-            halves = _by_head(hidden[0], self.att_src, self.att_dst).chunk(2, 1)
+            halves = head_scores(hidden[0], self.att_src, self.att_dst)
         else:
             layers = (self.lin_src, self.lin_dst) if self.lin is None else (self.lin, self.lin)
             hidden = [layer(each) for layer, each in zip(layers, pair)]
-            halves = _by_head(hidden[0], self.att_src), _by_head(hidden[1], self.att_dst)
+            halves = head_scores(hidden[0], self.att_src) + head_scores(hidden[1], self.att_dst)
         route, replaced, edge = _looped(self, route, pair, edge_attr)
         terms = {route.source: halves[0], route.target: halves[1]}
         if edge is not None:
-            terms[EDGE] = _by_head(edge, self.att_edge)
+            (terms[EDGE],) = head_scores(edge, self.att_edge)
         weights = edge_softmax(terms, route.index, route.target, route.size, self.negative_slope, replaced)
         return _attend(self, weights, hidden[0], route, residual)
 

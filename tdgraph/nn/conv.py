@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn import Parameter
 from torch_geometric import nn as pyg
 
+from tdgraph import kernels
 from tdgraph.internals.torch import is_plain_eager, is_transformed
 from tdgraph.kernels.edges import EDGE
 from tdgraph.kernels.statistics import accumulator
@@ -121,6 +122,9 @@ class GCNConv(Fused, pyg.GCNConv):
         since a weight of 0 would turn an infinite feature into NaN.
         """
         dtype, index, count = dtype if given is None else given.dtype, route.index, route.index.shape[1]
+        kernel = given is None and self.add_self_loops and kernels.eager_kernel("gcn_norm", index)
+        if kernel and (norm := kernel.with_loops(index, route.target, route.size, dtype)) is not None:
+            return norm
         weight = index.new_ones(count, dtype=accumulator(dtype)) if given is None else given.to(accumulator(dtype))
         loops: Any = float(self.add_self_loops)
         if self.add_self_loops:

@@ -20,7 +20,7 @@ from tdgraph import kernels
 from tdgraph.internals.torch import bare_apply, is_batched, is_traced, needs_plain_ops
 from tdgraph.kernels.edges import EDGE, EQUAL, POSITIVE, RECTIFIED, Gate
 from tdgraph.kernels.statistics import accumulator
-from tdgraph.ops.checks import FLOATS
+from tdgraph.ops.checks import FLOATS, needs_grad
 from tdgraph.ops.derived import derived_from, is_within_one_capture
 from tdgraph.ops.errors import LateErrors
 
@@ -60,7 +60,7 @@ def scatter_with_loops(x: Tensor, weight: Tensor | None, loops: Tensor, index: T
     is_learned = loops.requires_grad or (weight is not None and weight.requires_grad)
     kernel = _has_kernel(x, weight) and not is_learned and kernels.eager_kernel("messages", x)
     if kernel and not kernel.NEEDS_ADJACENCY and x.numel():
-        return _loop_eagerly(x, weight, loops, index, source, kernel)
+        return (_loop_eagerly if needs_grad(x) else _with_loops)(x, weight, loops, index, source, kernel)
     return torch.addcmul(scatter(x, weight, index, source, 1 - source, x.shape[0]), loops, x)
 
 
@@ -177,6 +177,12 @@ def _scatter(
     return out
 
 
+def _with_loops(x: Tensor, weight: Tensor | None, loops: Tensor, index: Tensor, source: int, kernel: Any) -> Tensor:
+    size = x.shape[0]
+    with naming_the_edge(index, [(0, size), (1, size)]):
+        return kernel.scatter(x, weight, index.contiguous(), source, 1 - source, size, "sum", _NO_GATE, loops)
+
+
 def _dot(
     x: Tensor, y: Tensor, index: Tensor, source: int, target: int, heads: int,
     a: Tensor | None, b: Tensor | None, edge: Tensor | None, mode: int, end: int, slope: float,
@@ -244,10 +250,9 @@ class _Dot(torch.autograd.Function):
 class _ScatterWithLoops(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Any, loops: Tensor, index: Tensor, source: int, kernel: Any) -> Tensor:
-        ctx.source, size = source, x.shape[0]
+        ctx.source = source
         ctx.save_for_backward(weight, loops, index)
-        with naming_the_edge(index, [(0, size), (1, size)]):
-            return kernel.scatter(x, weight, index.contiguous(), source, 1 - source, size, "sum", _NO_GATE, loops)
+        return _with_loops(x, weight, loops, index, source, kernel)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]

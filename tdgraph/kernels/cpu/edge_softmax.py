@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -23,7 +24,7 @@ def _rows(terms: Any, index: Any, count: int, edge: int, pitch: int, blank: int,
     return pointer(first, zero), pointer(second, zero), pointer(own, zero)
 
 
-@kernel
+@inline
 def _forward(
     edges: Any, terms: Any, out: int, spare: Any, target: int, heads: int, slope: float, replaced: int, zero: Any
 ) -> None:
@@ -63,7 +64,7 @@ def _forward(
             weights[edge * heads + head] *= totals[row + head]
 
 
-@kernel
+@inline
 def _backward(
     edges: Any, terms: Any, outs: Any, given: Any, spare: Any, target: int, heads: int, slope: float, zero: Any
 ) -> None:
@@ -86,12 +87,33 @@ def _backward(
             to_own[head] = value
 
 
+@functools.cache
+def _kernels(heads: int) -> tuple[Any, Any]:
+    """Both passes for this many heads, or for any number if that is 0. A loop over a few is fast only if unrolled."""
+
+    def forward(edges: Any, terms: Any, out: int, spare: Any, target: int, given: int, *rest: Any) -> None:
+        _forward(edges, terms, out, spare, target, heads or given, *rest)
+
+    def backward(
+        edges: Any, terms: Any, outs: Any, saved: Any, spare: Any, target: int, given: int, *rest: Any
+    ) -> None:
+        _backward(edges, terms, outs, saved, spare, target, heads or given, *rest)
+
+    for function in (forward, backward):
+        function.__name__ = function.__qualname__ = f"{function.__name__}_{heads}"  # names its cache
+    return kernel(forward), kernel(backward)
+
+
+def _for_heads(heads: int) -> tuple[Any, Any]:
+    return _kernels(heads if heads in (1, 2, 4, 8) else 0)
+
+
 def forward(terms: Sequence[Any], index: Tensor, target: int, size: int, slope: float, replaced: int) -> Tensor:
     terms, index = [each if each is None else dense(each) for each in terms], index.contiguous()
     like = next(each for each in terms if each is not None)
     out, spare = like.new_empty(index.shape[1], like.shape[1]), like.new_zeros(2 * size + 1, like.shape[1])
     tensors = (index.data_ptr(), index.shape[1]), tuple(map(operand, terms)), out.data_ptr(), (spare.data_ptr(), size)
-    _forward(*tensors, target, like.shape[1], slope, replaced, ZERO[like.dtype])
+    _for_heads(like.shape[1])[0](*tensors, target, like.shape[1], slope, replaced, ZERO[like.dtype])
     return out
 
 
@@ -104,5 +126,5 @@ def backward(
     spare = grad.new_zeros(size + 2, grad.shape[1])
     tensors = tuple(map(operand, terms)), tuple(map(operand, outs)), (weights.data_ptr(), grad.data_ptr())
     rest = (spare.data_ptr(), size), target, grad.shape[1], slope, ZERO[grad.dtype]
-    _backward((index.data_ptr(), index.shape[1]), *tensors, *rest)
+    _for_heads(grad.shape[1])[1]((index.data_ptr(), index.shape[1]), *tensors, *rest)
     return outs

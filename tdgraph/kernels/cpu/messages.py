@@ -105,8 +105,12 @@ def _scatter(mode: int, reduce: str) -> Any:
             given = edges, x, out, ends, weights, zero, low, high
             if width == 1:  # constants remove the loops that they bound
                 _add_messages(given, 1, 0)
+            elif span == LINE and heads == 4:
+                _add_messages(given, 4, 1)
             elif span == LINE:
                 _add_messages(given, heads, 1)
+            elif heads == 1 and span == 4 * LINE:
+                _add_messages(given, 1, 4)
             elif heads == 1:
                 _add_messages(given, 1, span // LINE)
             else:
