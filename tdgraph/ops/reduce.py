@@ -52,9 +52,11 @@ def segment_reduce(values: Tensor, ptr: Tensor, reduce: str | Sequence[str] = "s
     if type(reduce) is str and is_ordinary(values, ptr):
         kernel = kernels.kernel_for("reduce", values)
         if kernel is not None and reduce in kernel.VARIANTS:
-            if needs_grad(values):
-                return _apply(values, ptr, ((reduce,), kernel))
-            return kernel.forward(values, ptr, (reduce,), False)[0]
+            if not (values.requires_grad and torch.is_grad_enabled()):
+                return kernel.forward(values, ptr, (reduce,), False)[0]
+            if reduce in ("sum", "mean"):
+                return _sum_eagerly(values, (ptr, (reduce,), kernel))
+            return _apply(values, ptr, ((reduce,), kernel))
     asked = reduction_names(reduce)
     names = asked if len(asked) == 1 else tuple(name for name in FORMULAS if name in asked)
     x, ptr = as_segments(values, ptr)
@@ -244,6 +246,12 @@ def _backward(ctx: Any, grads: Sequence[Any]) -> Tensor | None:
         kept = [stats[stat] for stat in kept_stats(names)]
     elif kernel is not None and is_first_derivative(grads[0]):
         return kernel.backward(x, ptr.contiguous(), names, kept, grads, count)
+    return _gradient(x, ptr, names, kept, grads, count, kernel)
+
+
+def _gradient(
+    x: Any, ptr: Tensor, names: tuple[str, ...], kept: list[Tensor], grads: Sequence[Tensor], count: int, kernel: Any
+) -> Tensor:
     if (rows := backward_rows(grads, ptr, count)) is not None:
         wide = accumulator(grads[0].dtype)
         first, *rest = (_formula_gradient(x, rows, name, grad.to(wide)) for name, grad in zip(names, grads))
@@ -275,7 +283,25 @@ class _Reduce(torch.autograd.Function):
         return _backward(ctx, grads), None, None
 
 
-_apply = bare_apply(_Reduce)
+class _Sum(torch.autograd.Function):
+    """`_Reduce` for one sum or mean, with the least Python: on a small batch that is most of the time."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, call: Any) -> Tensor:
+        ptr, names, kernel = call
+        ctx.call = names, x.shape[0], kernel
+        ctx.save_for_backward(ptr)
+        return kernel.forward(x, ptr, names, False)[0]
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
+        (ptr,), (names, count, kernel) = ctx.saved_tensors, ctx.call
+        if is_first_derivative(grad):
+            return kernel.backward(None, ptr.contiguous(), names, (), (grad,), count), None
+        return _gradient(None, ptr, names, [], [grad], count, kernel), None
+
+
+_apply, _sum_eagerly = bare_apply(_Reduce), bare_apply(_Sum)
 
 
 @torch.library.custom_op("tdgraph::segment_reduce", mutates_args=())
