@@ -1,7 +1,7 @@
-"""Train with `TrainStep`: batches are padded to a few sizes, and the model is compiled for each.
+"""Train with `TrainStep`: the model is recorded once, and compiled for a few fixed sizes.
 
     python examples/fixed_shapes.py
-    python examples/fixed_shapes.py --backend aot_eager    # on a CPU with no C++ compiler
+    python examples/fixed_shapes.py --compile 0    # on a CPU with no C++ compiler
 
 On a GPU, each step is replayed as a CUDA graph. The model is unchanged, batch norm included.
 """
@@ -15,20 +15,18 @@ from tdgraph.nn import fuse
 
 
 def main():
-    args = command_line(__doc__, graphs=2000, epochs=10, backend="inductor").parse_args()
+    args = command_line(__doc__, graphs=2000, epochs=10, compile=1).parse_args()
     torch.manual_seed(0)
     train, test = hold_out(coloured_graphs(args.graphs))
     loader = DataLoader(train, 32, shuffle=True, drop_last=True, device=DEVICE)
 
     model = fuse(GIN(COLOURS, 1, layers=2)).to(DEVICE)
-    if args.backend != "inductor":  # `compile=True` takes torch's default
-        model.compile(backend=args.backend)
     step = TrainStep(
         model,
         lambda out, batch: F.mse_loss(out, batch.y),
         torch.optim.Adam(model.parameters(), lr=0.003),
         "captured" if DEVICE.type == "cuda" else "padded",
-        compile=args.backend == "inductor",
+        compile=bool(args.compile),
     )
     for epoch in range(1, args.epochs + 1):
         loss = sum(step(batch) for batch in loader) / len(loader)

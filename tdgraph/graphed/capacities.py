@@ -8,7 +8,8 @@ from typing import Any
 
 from tdgraph.graphed.runner import Runner
 from tdgraph.static import sizes
-from tdgraph.static.program import known_limits, sized_symbols
+from tdgraph.static.limits import known_limits
+from tdgraph.static.program import sized_symbols
 from tdgraph.static.recording import Recording
 
 MOST_CAPACITIES = 4
@@ -37,7 +38,7 @@ class Capacities:
         self._symbols = [*recording.given, *recording.read]
         self._places = [at for at, symbol in enumerate(recording.given) if symbol in self._sized]
         self._steady = {symbol: value for (symbol, value), steady in zip(recording.given.items(), is_steady) if steady}
-        self._latest = [*recording.given.values(), *recording.read.values()]
+        self._latest: Sequence[Any] = [*recording.given.values(), *recording.read.values()]
         self._totals: dict[Runner, int] = {}
         self._wasteful = self._growths = 0
 

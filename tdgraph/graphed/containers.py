@@ -53,7 +53,7 @@ def emptied(container: Any) -> Any:
     if isinstance(container, tuple):
         return type(container)
     if not isinstance(container, (list, dict)):
-        return type(container).__new__(type(container))
+        return container.__new__(type(container))
     if type(container) not in (list, dict, collections.OrderedDict, collections.defaultdict):
         raise CannotReplay(f"takes or returns a {type(container).__name__}", "Use a plain dict, list or dataclass.")
     empty = copy.copy(container)

@@ -37,7 +37,7 @@ class CudaGraphs:
             main.wait_stream(self.stream)
 
     def warm_up(self, function: Callable[[], Any]) -> None:
-        """Lets libraries set themselves up, and raises if `function` waits for the device: that would spoil a capture."""
+        """Lets libraries set themselves up. It raises if `function` waits, which would spoil a capture."""
         with self._on_side_stream(), warnings.catch_warnings():
             function()
             warnings.filterwarnings("ignore", "Synchronization debug mode")

@@ -62,7 +62,7 @@ def capture(model: Model, mode: str = "auto", *, compile: bool = False) -> Model
     >>> [list(model(torch.ones(rows, 4)).shape) for rows in (5, 7, 6)]
     [[5, 2], [7, 2], [6, 2]]
     >>> print(tdgraph.nn.explain(model).splitlines()[1])
-    Training: 3 calls, 1 of them replays, from 1 recordings.
+    Training: 3 calls, 1 of them replays, from 1 recording.
     """
     check_mode(mode)
     if not isinstance(model, torch.nn.Module) or isinstance(model, torch.jit.ScriptModule):

@@ -146,7 +146,8 @@ class Replayer:
                 self._forgotten += dropped.calls - dropped.replays
                 if self._forgotten > 4 * MOST_KEYS:
                     self._warn(
-                        "Many calls of the model are plain, since its arguments keep changing in structure, or in a value that is no tensor. Pass a number that changes as a tensor."
+                        "Many calls of the model are plain, since its arguments keep changing in structure, or in a "
+                        "value that is no tensor. Pass a number that changes as a tensor."
                     )
             name = ("training" if modes[0] else "evaluation") + ("" if modes[1] else " without gradients")
             entry = Entry(inputs, name + (" under autocast" if any(casts) else ""))
@@ -262,7 +263,8 @@ class Replayer:
 
 def _describe(entry: Entry) -> list[str]:
     lines = [
-        f"{entry.name.capitalize()}: {entry.calls} calls, {entry.replays} of them replays, from {entry.recordings} recordings."
+        f"{entry.name.capitalize()}: {entry.calls} calls, {entry.replays} of them replays, "
+        f"from {entry.recordings} recording{'s' * (entry.recordings != 1)}."
     ]
     for variant in entry.variants:
         real, padded = variant.capacities.rows

@@ -20,6 +20,7 @@ from tdgraph.graphed.results import Builder, Filling
 from tdgraph.graphed.runner import Runner, Used, corner
 from tdgraph.internals import dispatch
 from tdgraph.internals.torch import ordinary_tensors
+from tdgraph.ops.derived import mark_written
 from tdgraph.static import sizes
 from tdgraph.static.errors import CannotReplay
 from tdgraph.static.program import Program
@@ -88,12 +89,21 @@ class Variant:
         self._is_integer = [bool(symbol.is_integer) for symbol in recording.read]
         self._captured = list(recording.captured.values())
         self._layouts, self._devices = _layouts(self._captured), [tensor.device for tensor in self._captured]
-        self._addresses = list(map(Tensor.data_ptr, self._captured))
-        self._aliases = [tensor.detach() for tensor in self._captured]  # so that no other tensor gets an address
+        self._bind()
         places = {value: at for at, value in enumerate(recording.inputs)}
-        self._leaves = [recording.captured.get(value, places.get(value)) for value in recording.leaves]
+        self._leaves: list[Any] = [recording.captured.get(value, places.get(value)) for value in recording.leaves]
         self._failed: Sequence[Any] = ()
         self._oversize: tuple[Runner, Sequence[Any]] | None = None
+
+    def _bind(self) -> None:
+        self._addresses = list(map(Tensor.data_ptr, self._captured))
+        self._aliases = [tensor.detach() for tensor in self._captured]  # so that no other tensor gets an address
+        kinds: dict[Any, tuple[list[Tensor], list[int]]] = {}  # one launch writes all tensors of a kind
+        for place, tensor in enumerate(self.recording.written, len(self._outputs)):
+            targets, places = kinds.setdefault((tensor.dtype, tensor.device), ([], []))
+            targets.append(tensor.data)
+            places.append(place)
+        self._writes = list(kinds.values())
 
     def _runner(self, capacities: dict[Any, int]) -> Runner:
         try:
@@ -109,12 +119,12 @@ class Variant:
         """Whether the Python state and the captured tensors are as they were recorded, but for their values."""
         if not self.state.holds() or _layouts(self._captured) != self._layouts:
             return False
-        if (addresses := list(map(Tensor.data_ptr, self._captured))) != self._addresses:  # as after `p.data = ...`
+        if list(map(Tensor.data_ptr, self._captured)) != self._addresses:  # as after `p.data = ...`
             is_shared = len({tensor.untyped_storage().data_ptr() for tensor in self._captured}) < len(self._captured)
             if [tensor.device for tensor in self._captured] != self._devices or (is_shared and self.recording.written):
                 return False
             self._setting.memory.claim()
-            self._addresses, self._aliases = addresses, [tensor.detach() for tensor in self._captured]
+            self._bind()
             for runner in self.capacities.runners:
                 runner.bind()
         return True
@@ -134,14 +144,12 @@ class Variant:
                     return found
                 runner, values, results = found
                 outputs = [
-                    corner(padded, shape(*values)).to(value.device, copy=True, memory_format=torch.contiguous_format)
-                    for padded, shape, value in zip(results, self._shapes, self._outputs)
+                    corner(padded, shape(*values)).to(device, copy=True, memory_format=torch.contiguous_format)
+                    for padded, shape, device in zip(results, self._shapes, self.recording.output_devices)
                 ]
-                if written := self.recording.written:
-                    # Like batch norm's own, these writes are not counted, or an earlier call's backward pass would fail.
-                    dispatch.copy_all(
-                        [tensor.data for tensor in written], results[len(outputs) : len(outputs) + len(written)]
-                    )
+                for targets, places in self._writes:
+                    dispatch.copy_all(targets, [results[place] for place in places])
+                mark_written(self.recording.counted)
             self.replays += 1
             self._hand_over(inputs.tensors, outputs, runner, results[len(results) - len(runner.program.saved) :])
         return self.results.build(Filling(inputs, outputs, self._numbers(*values), {}))

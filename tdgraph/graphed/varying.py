@@ -25,7 +25,8 @@ class VaryingSizes:
         self._seen.append(list(numbers))
         symbols: dict[Any, int] = {}
         self._terms: list[tuple[int | None, int]] = []  # each number, as a symbol or None, plus a constant
-        sources, conditions = [], []
+        sources: list[str] = []
+        conditions = []
         for place, history in enumerate(zip(*self._seen)):
             store, offset = self._counted.get(place, (None, 0))
             if place not in self._counted and len(set(history)) == 1:

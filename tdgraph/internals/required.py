@@ -70,7 +70,13 @@ def _require_recording() -> None:
     require("torch.utils._sympy.printers", "PythonPrinter")
     require("torch.autograd", "_force_original_view_tracking", "_get_sequence_nr", "Variable._execution_engine")
     require("torch", "_foreach_copy_", "_foreach_mul", "_foreach_add_", "_fused_adam_", "_fused_adamw_", "_fused_sgd_")
-    require("torch", "_segment_reduce", "Tensor._backward_hooks", "ops.aten._scaled_dot_product_efficient_attention")
+    require(
+        "torch",
+        "_segment_reduce",
+        "_weight_norm",
+        "Tensor._backward_hooks",
+        "ops.aten._scaled_dot_product_efficient_attention",
+    )
     require("torch._C", "_DisableAutocast", "_current_autograd_node", "_current_graph_task_id", "_is_fwd_grad_enabled")
     require("torch._C", "_will_engine_execute_node", "_construct_storage_from_data_pointer", "_get_dispatch_mode")
     require("torch._C", "_get_function_stack_at", "_get_fp32_precision_getter", "_get_deterministic_algorithms")

@@ -13,7 +13,7 @@ add_to_all = torch._foreach_add_
 
 
 def has_own_step(optimizer: Any) -> bool:
-    """Whether hooks or a replaced `step` would be skipped by a fused update. A scheduler's wrapper only counts calls."""
+    """Whether a fused update would skip hooks or a replaced `step`. A scheduler's wrapper only counts calls."""
     is_replaced = "step" in vars(optimizer) and not hasattr(optimizer.step, "_wrapped_by_lr_sched")
     hooks = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
     return bool(is_replaced or hooks or _global_optimizer_pre_hooks or _global_optimizer_post_hooks)

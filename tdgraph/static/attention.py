@@ -55,7 +55,7 @@ def _by_rows(tensor: Tensor) -> Tensor:
 def _forward(
     query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, dropout: float, scale: float
 ) -> tuple[Tensor, Tensor, Tensor]:
-    out, sums, seeds = attention.forward(*map(_by_rows, (query, key, value)), bias, dropout, scale)
+    out, sums, seeds = attention.forward(_by_rows(query), _by_rows(key), _by_rows(value), bias, dropout, scale)
     return _by_rows(out), sums.contiguous(), seeds
 
 
@@ -73,8 +73,8 @@ def backward_op(
     grad: Tensor, query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, out: Tensor, sums: Tensor,
     seeds: Tensor, dropout: float, scale: float,
 ) -> list[Tensor]:  # fmt: skip
-    given = map(_by_rows, (grad, query, key, value))
-    return list(map(_by_rows, attention.backward(*given, bias, _by_rows(out), sums, seeds, dropout, scale)))  # type: ignore[call-arg]
+    grad, query, key, value, out = map(_by_rows, (grad, query, key, value, out))
+    return list(map(_by_rows, attention.backward(grad, query, key, value, bias, out, sums, seeds, dropout, scale)))
 
 
 def _save(ctx: Any, inputs: Any, output: Any) -> None:

@@ -42,7 +42,8 @@ def as_function(
 
     lines = [f"def run({', '.join(map(source, arguments))}):"]
     last = {value: node for node in nodes for value in (*filter(None, node.outputs), *node.inputs)}
-    freed, kept = collections.defaultdict(list), {*results, *constants}
+    freed: dict[Node, list[Value]] = collections.defaultdict(list)
+    kept = {*results, *constants}
     for value, node in last.items():
         freed[node] += [] if value in kept else [value]
     operators = in_place_operators(nodes, results) if in_place else {}

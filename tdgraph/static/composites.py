@@ -17,7 +17,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tdgraph.internals.dispatch import ASSERT, BATCH_NORM_IN_EVAL, SEGMENT_REDUCE
+from tdgraph.internals.dispatch import ASSERT, BATCH_NORM_IN_EVAL, SEGMENT_REDUCE, WEIGHT_NORM
 from tdgraph.internals.symbolic import example
 from tdgraph.ops.batch_norm import batch_norm
 from tdgraph.static.attention import scaled_dot_product_attention
@@ -171,7 +171,7 @@ COMPOSITES[torch.rnn_relu] = functools.partial(_recurrent, lambda _, *args: torc
 
 @stands_for(F.one_hot)
 def _one_hot(twice: bool, tensor: Tensor, num_classes: Any = -1) -> Tensor:
-    classes = tensor.max().item() + 1 if num_classes == -1 else num_classes
+    classes: Any = tensor.max().item() + 1 if num_classes == -1 else num_classes
     return tensor.new_zeros((*tensor.shape, classes)).scatter(-1, tensor.unsqueeze(-1), 1)
 
 
@@ -201,9 +201,49 @@ def _masked_select(twice: bool, input: Tensor, mask: Tensor) -> Tensor:
     return input[mask]
 
 
-@stands_for(Tensor.__getitem__)
-def _item(twice: bool, tensor: Tensor, index: Any) -> Any:
-    return tensor.select(0, index) if isinstance(index, torch.SymInt) else NotImplemented
+def _subscript(twice: bool, tensor: Tensor, index: Any, *value: Any) -> Any:
+    """Python's indexing turns a position or a bound into a plain integer, where that is a tensor or a symbol."""
+
+    def number(part: Any) -> Any:
+        return part.item() if isinstance(part, Tensor) and part.dtype in (torch.int64, torch.int32) else part
+
+    parts = list(index) if isinstance(index, tuple) else [index]
+    parts = [
+        slice(number(part.start), number(part.stop), part.step) if isinstance(part, slice) else part for part in parts
+    ]
+    if parts and isinstance(parts[0], Tensor) and not parts[0].dim() and parts[0].dtype is torch.int64:
+        parts[0] = parts[0].item()
+    if parts and isinstance(parts[0], torch.SymInt):
+        tensor, parts = tensor.select(0, parts[0]), parts[1:] or [...]
+    index = tuple(parts) if isinstance(index, tuple) else parts[0]
+    return tensor.__setitem__(index, *value) if value else tensor[index]
+
+
+COMPOSITES[Tensor.__getitem__] = COMPOSITES[Tensor.__setitem__] = _subscript
+
+
+@stands_for(torch.take_along_dim, Tensor.take_along_dim)
+def _take_along_dim(twice: bool, input: Tensor, indices: Tensor, dim: int | None = None) -> Tensor:
+    if dim is None:
+        return input.reshape(-1).gather(0, indices.reshape(-1))
+    pairs = enumerate(zip(input.shape, indices.shape))
+    shape = [-1 if at == dim % input.dim() else second if first == 1 else first for at, (first, second) in pairs]
+    return input.expand(shape).gather(dim, indices.expand(shape))
+
+
+@stands_for(WEIGHT_NORM)
+def _weight_norm(twice: bool, v: Tensor, g: Tensor, dim: int = 0) -> Tensor:
+    return v * (g / torch.norm_except_dim(v, 2, dim))
+
+
+@stands_for(F.embedding_bag)
+def _embedding_bag(twice: bool, input: Tensor, weight: Tensor, *, mode: str, **options: Any) -> Any:
+    """For bags of one size."""
+    if input.dim() != 2 or mode == "max" or any(options[name] for name in ("scale_grad_by_freq", "sparse")):
+        return NotImplemented
+    if any(options[name] is not None for name in ("offsets", "max_norm", "per_sample_weights", "padding_idx")):
+        return NotImplemented
+    return getattr(F.embedding(input, weight), mode)(1)
 
 
 def _numbers(data: Any) -> list[Any]:

@@ -65,7 +65,7 @@ def _constant(op: Any, self: Any = None, size: Any = (), dtype: Any = None, devi
         size, dtype, device = size if "new" in name else self.shape, dtype or self.dtype, device or self.device
     if isinstance(fill, Tensor):
         return fill.to(device, dtype).expand(size).clone()
-    return aten.full(size, fill, dtype=dtype or torch.get_default_dtype(), device=device)
+    return aten.full.default(size, fill, dtype=dtype or torch.get_default_dtype(), device=device)
 
 
 @decomposes("copy")
@@ -113,12 +113,12 @@ def _select(op: Any, self: Tensor, dim: int, index: Any) -> Any:
 @decomposes("select_scatter")
 def _select_scatter(op: Any, self: Tensor, src: Tensor, dim: int, index: Any) -> Tensor:
     index = index + self.shape[dim] if index < 0 else index
-    return aten.slice_scatter(self, src.unsqueeze(dim), dim, index, index + 1)
+    return aten.slice_scatter.default(self, src.unsqueeze(dim), dim, index, index + 1)
 
 
 @decomposes("slice_backward select_backward diagonal_backward")
 def _spread(op: Any, grad_output: Tensor, input_sizes: Any, **place: Any) -> Tensor:
-    scatter = getattr(aten, dispatch.schema(op).name.replace("backward", "scatter"))
+    scatter = getattr(aten, dispatch.schema(op).name.replace("backward", "scatter")).default
     return scatter(grad_output.new_zeros(input_sizes), grad_output, *place.values())
 
 
@@ -127,7 +127,7 @@ def _split(op: Any, self: Tensor, split_size: Any, dim: int) -> Any:
     if isinstance(split_size, list):
         return _split_with_sizes(op, self, split_size, dim)
     count = int((self.shape[dim] + split_size - 1) // split_size) if self.shape[dim] > 0 else 1
-    return [aten.slice(self, dim, at * split_size, (at + 1) * split_size) for at in range(count)]
+    return [aten.slice.Tensor(self, dim, at * split_size, (at + 1) * split_size) for at in range(count)]
 
 
 @decomposes("split_with_sizes unsafe_split_with_sizes")
@@ -135,7 +135,7 @@ def _split_with_sizes(op: Any, self: Tensor, split_sizes: Any, dim: int) -> list
     ends = list(itertools.accumulate(split_sizes))
     if ends[-1] != self.shape[dim]:
         raise ValueError("the sizes of a split do not add up")
-    return [aten.slice(self, dim, start, end) for start, end in zip([0, *ends], ends)]
+    return [aten.slice.Tensor(self, dim, start, end) for start, end in zip([0, *ends], ends)]
 
 
 @decomposes("unbind")
@@ -166,7 +166,7 @@ def _pad(op: Any, self: Tensor, pad: Any, value: Any) -> Tensor:
         if before < 0 or after < 0:
             cut = [-width if width < 0 else 0 for width in (before, after)]
             self, before, after = (
-                aten.slice(self, dim, cut[0], self.shape[dim] - cut[1]),
+                aten.slice.Tensor(self, dim, cut[0], self.shape[dim] - cut[1]),
                 before + cut[0],
                 after + cut[1],
             )
@@ -195,11 +195,29 @@ def _is_mask(index: Any) -> bool:
     return index is not None and index.dtype in (torch.bool, torch.uint8)
 
 
+def _check_broadcast(shape: Any, target: Any) -> None:
+    """torch leaves this out for fake tensors, and a rule needs to know which sizes are equal."""
+    for size, wanted in zip(shape[::-1], target[::-1]):
+        if size != wanted and size != 1:
+            raise ValueError("the shapes of an indexed write do not fit")
+
+
+@decomposes("index_add index_copy index_reduce")
+def _by_rows(op: Any, self: Tensor, dim: int, index: Tensor, source: Tensor, **_: Any) -> Any:
+    if source.dim():
+        _check_broadcast(
+            source.shape, [index.numel() if at == dim % self.dim() else size for at, size in enumerate(self.shape)]
+        )
+    return NotImplemented
+
+
 @decomposes("index _unsafe_index index_put _unsafe_index_put")
 def _index(op: Any, self: Tensor, indices: list[Any], values: Any = None, accumulate: bool = False) -> Any:
     plain = aten.index.Tensor if values is None else aten.index_put.default
     given = [index for index in indices if index is not None]
     if op is plain and not any(map(_is_mask, given)):
+        if values is not None:
+            _check_broadcast(values.shape, aten.index.Tensor(self, indices).shape)
         return NotImplemented
     columns: list[Any] = []
     for index in indices:
@@ -224,7 +242,7 @@ def _repeat_interleave(op: Any, repeats: Any, output_size: Any, **rest: Any) -> 
 
 @decomposes("bincount")
 def _bincount(op: Any, self: Tensor, weights: Tensor | None, minlength: Any) -> Tensor:
-    size = torch.cat([self.long() + 1, self.new_full((1,), minlength, dtype=torch.int64)]).max().item()
+    size: Any = torch.cat([self.long() + 1, self.new_full((1,), minlength, dtype=torch.int64)]).max().item()
     if weights is None or weights.dtype is not torch.float32:
         weights = torch.ones_like(self, dtype=torch.int64) if weights is None else weights.double()
     return weights.new_zeros(size).index_add(0, self.long(), weights)
@@ -248,6 +266,11 @@ def _unique(op: Any, self: Tensor, dim: Any = None, return_inverse: bool = False
 @decomposes("_convert_indices_from_coo_to_csr")
 def _offsets(op: Any, self: Tensor, size: Any, out_int32: bool) -> Tensor:
     return torch.searchsorted(self, torch.arange(size + 1, device=self.device, dtype=self.dtype), out_int32=out_int32)
+
+
+@decomposes("_is_all_true _is_any_true")
+def _truth(op: Any, self: Tensor) -> Tensor:
+    return self.all() if "all" in op.name() else self.any()
 
 
 @decomposes("equal")
@@ -303,7 +326,7 @@ def _extreme(op: Any, self: Tensor, **rest: Any) -> Any:
 @decomposes("normal")
 def _normal(op: Any, mean: Any, std: Any, size: Any = None, generator: Any = None, **options: Any) -> Tensor:
     if size is not None:
-        return aten.randn(size, **options) * std + mean
+        return aten.randn.default(size, **options) * std + mean
     if isinstance(std, Tensor):
         dispatch.ASSERT((std >= 0).all())
     return torch.randn_like(mean + std) * std + mean

@@ -127,4 +127,4 @@ class Faking(CallLog):
         composite = COMPOSITES.get(function)
         result = NotImplemented if composite is None else composite(self.takes_derivatives, *fakes, **named)
         result = function(*fakes, **named) if result is NotImplemented else result
-        return args[0] if args and result is fakes[0] else result  # `self.count += 1` must keep its tensor
+        return self.recorder.original(result)  # `self.count += 1` must keep its tensor

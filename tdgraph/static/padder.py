@@ -219,9 +219,9 @@ class Padder:
             wraps: a negative entry counts from the end.
         """
         rows = self.capacity(size) if rows is None else rows
-        if (node := value.made_by("expand", *_PERMUTATIONS)) and node["self"] in self.tensors:
-            if set(filter(varies, value.shape)) <= set(node["self"].shape):
-                return self.run(node, self=self.index(node["self"], size, rows, wraps))
+        node = value.made_by("expand", *_PERMUTATIONS)
+        if node and node["self"] in self.tensors and len(value.padded_dims) == len(node["self"].padded_dims):
+            return self.run(node, self=self.index(node["self"], size, rows, wraps))
         strict = self._checked.__wrapped__, value, size, rows, False  # type: ignore[attr-defined]
         return self._checked(value, size, rows, wraps and strict not in self.memo)
 

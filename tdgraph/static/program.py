@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from tdgraph.internals import dispatch
-from tdgraph.static import sizes
 from tdgraph.static.codegen import as_function
 from tdgraph.static.errors import CannotReplay
 from tdgraph.static.graph import Graph, Node, Value, is_view, varies
@@ -65,12 +64,12 @@ class Program:
         outside: dict[Value, Value] = {}
         for value in (*recording.inputs, *recording.tangents, *recording.captured):
             if value in used:
-                tensor = recording.captured.get(value)
+                tensor: Any = recording.captured.get(value)
                 is_there = tensor is not None and tensor.device == device
                 shape = pad.shape(value.shape)
                 pad.tensors[value] = (
                     tensor.detach() if is_there else torch.zeros(shape, dtype=value.dtype, device=device)
-                )  # type: ignore[union-attr]
+                )
                 outside[value] = tracer.placeholder(pad[value])
         for value in used & recording.constants.keys():
             pad.tensors[value] = recording.constants[value].to(device)
@@ -169,8 +168,3 @@ def sized_symbols(recording: Recording) -> list[Any]:
     values = [*recording.inputs, *(value for node in recording.graph.nodes for value in node.outputs if value)]
     found = {symbol for value in values for size in value.shape if varies(size) for symbol in size.free_symbols}
     return [symbol for symbol in (*recording.given, *recording.read) if symbol in found]
-
-
-def known_limits(recording: Recording) -> dict[Any, Any]:
-    """For a size from the data that cannot exceed another size, as the number of selected rows: that size."""
-    return {node.read: sizes.product(node["self"].shape) for node in recording.graph.nodes if node.name == "nonzero"}

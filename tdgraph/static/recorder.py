@@ -91,6 +91,7 @@ class Recorder(dispatch.TorchDispatchMode):
         self.failure: CannotReplay | None = None  # kept, since the code may swallow it
         self.first_node = dispatch.next_node_number()
         self._calls: dict[Hashable, Node] = {}
+        self._originals: dict[int, Tensor] = {}
         self._lines: dict[Any, Line] = {}
         self._numbers: dict[Hashable, Any] = {}
 
@@ -133,7 +134,12 @@ class Recorder(dispatch.TorchDispatchMode):
             with dispatch.without_function_modes():
                 fake = self.placeholder(tensor, tensor.shape, tensor.stride()).requires_grad_(tensor.requires_grad)
             self.captured[id(tensor)] = Outside(tensor, self.known(fake).value, fake, fake)
+            self._originals[id(fake)] = tensor
         return self.captured[id(tensor)].fake
+
+    def original(self, result: Any) -> Any:
+        """The inverse of `faked`."""
+        return self._originals.get(id(result), result)
 
     def slot(self, fake: Tensor) -> Slot:
         if not hasattr(fake, _SLOT):
@@ -151,6 +157,8 @@ class Recorder(dispatch.TorchDispatchMode):
         with dispatch.without_modes(), dispatch.no_python_dispatcher(), dispatch.without_autocast(), torch.no_grad():
             if schema(op).name in ("view", "_unsafe_view"):
                 return [reals["self"].reshape(reals["size"])]
+            if op is dispatch.ASSERT and not reals["self"]:  # on a GPU, the operator itself would end the process
+                raise ValueError("a check of its values fails")
             return as_list(invoke(op, reals))
 
     def _add(self, op: Any, args: dict[str, Any], outputs: list[Any]) -> Node:
@@ -261,6 +269,9 @@ class Recorder(dispatch.TorchDispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if (name := schema(op).name) in _METADATA or "sym_" in name or op.namespace == "profiler":
             return op(*args, **kwargs or {})
+        if name in ("size", "stride", "numel", "storage_offset"):  # C++ that knows no symbols asks
+            found = getattr(args[0], name)()
+            return list(map(int, found)) if isinstance(found, tuple) else int(found)
         profile = sys.getprofile()  # which watches the user's code, and would make torch's several times as slow
         sys.setprofile(None)
         try:

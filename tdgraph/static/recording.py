@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from tdgraph.internals import dispatch
+from tdgraph.internals.torch import version
 from tdgraph.static import sizes
 from tdgraph.static.backward import Backward, Derivative
 from tdgraph.static.errors import CannotReplay, Line
@@ -32,6 +33,8 @@ class Recording:
         derivatives: for each output, or None if it needs no gradient.
         leaves: the values from outside that get a gradient.
         written: the captured tensors that the call writes to.
+        counted: those of them whose writes autograd counts, unlike batch norm's or those through `.data`.
+        output_devices: of the plain call's outputs. The graph itself runs on `device` alone.
         given, read: the symbols that the caller knows, and those from the data, each with its value in this call.
         guards: the conditions on them, each with the line that it comes from.
         equal: sizes that the guards make equal to simpler ones.
@@ -48,6 +51,8 @@ class Recording:
     derivatives: list[Derivative | None]
     leaves: list[Value]
     written: list[Tensor]
+    counted: list[Tensor]
+    output_devices: list[torch.device]
     given: dict[Any, int]
     read: dict[Any, Any]
     guards: dict[Any, Line]
@@ -120,7 +125,8 @@ def record(
         [tensor.value for tensor in recorder.inputs],
         {tensor.value: tensor.tensor for tensor in recorder.captured.values()},
         recorder.constants, backward.tangents, backward.derivatives, [leaf.value for leaf in backward.leaves],
-        [tensor.tensor for tensor in written], given, recorder.reads, recorder.env.assumed, equal,
+        [tensor.tensor for tensor in written], [tensor.tensor for tensor in written if version(tensor.fake)],
+        [value.device for value in values[: len(outputs)]], given, recorder.reads, recorder.env.assumed, equal,
         [value in drawn for value in values],
         any(node.read is not None and not drawn.isdisjoint(node.inputs) for node in graph.nodes),
     )  # fmt: skip

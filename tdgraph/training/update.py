@@ -76,7 +76,7 @@ def _adam(
     group: dict[str, Any], parameters: list[Tensor], gradients: list[Tensor], means: list[Tensor],
     squares: list[Tensor], steps: list[Tensor],
 ) -> None:  # fmt: skip
-    counts = [count + 1 for count in map(Tensor.item, steps)]
+    counts = [count.item() + 1 for count in steps]
     on_device = {count: parameters[0].new_full((), count, dtype=torch.float32) for count in set(counts)}
     settings = {name: group[name] for name in ("lr", "weight_decay", "eps", "maximize", "amsgrad")}
     update = training.fused_adamw if group["decoupled_weight_decay"] else training.fused_adam

@@ -1,4 +1,4 @@
-"""Models as PyG users write them. Each takes a batch of `tests.replays`, and gives a row for each graph."""
+"""Models as PyG users write them. Each takes a batch of `tests.replays`, and gives one tensor."""
 
 import torch
 import torch.nn.functional as F
@@ -118,12 +118,26 @@ MODELS = {
     "gps": lambda: conv(gnn.GPSConv(4, gnn.GINConv(mlp()), heads=2), "batch"),
     "rgcn": lambda: Calling(_relations, layer=gnn.RGCNConv(4, 4, 4)),
     "coalesced": lambda: Calling(_coalesced, layer=gnn.TransformerConv(4, 4, edge_dim=4)),
+    "typed": lambda: Calling(lambda self, b: self.layer(b.x, b.z[:, 0]), layer=gnn.HeteroLinear(4, 4, 5)),
+    "spectral_norm": lambda: conv(gnn.GINConv(nn.utils.parametrizations.spectral_norm(nn.Linear(4, 4)))),
     "graph_norm": lambda: norm(gnn.GraphNorm(4)),
     "instance_norm": lambda: norm(gnn.InstanceNorm(4, affine=True)),
     "sag_pool": lambda: pool(gnn.SAGPooling(4, 0.6)),
     "sort_pool": lambda: readout(aggr.SortAggregation(5)),
-    "by_offsets": lambda: Calling(lambda self, b: self.layer(b.x, ptr=b.ptr), layer=aggr.SoftmaxAggregation(learn=True)),
-    "diff_pool": lambda: Calling(_diff_pool, embed=gnn.DenseSAGEConv(4, 4), assign=gnn.DenseGCNConv(4, 3), norm=nn.BatchNorm1d(4)),
-    "transformer": lambda: Calling(_transformer, layer=nn.TransformerEncoderLayer(4, 2, 8, 0.0, F.gelu, batch_first=True)),
-    "recurrent": lambda: Calling(_recurrent, gated=gnn.GatedGraphConv(4, 2), cell=nn.GRUCell(4, 4), jump=gnn.JumpingKnowledge("lstm", 4, 3), readout=aggr.Set2Set(4, 2)),
-}  # fmt: skip
+    "by_offsets": lambda: Calling(
+        lambda self, b: self.layer(b.x, ptr=b.ptr), layer=aggr.SoftmaxAggregation(learn=True)
+    ),
+    "diff_pool": lambda: Calling(
+        _diff_pool, embed=gnn.DenseSAGEConv(4, 4), assign=gnn.DenseGCNConv(4, 3), norm=nn.BatchNorm1d(4)
+    ),
+    "transformer": lambda: Calling(
+        _transformer, layer=nn.TransformerEncoderLayer(4, 2, 8, 0.0, F.gelu, batch_first=True)
+    ),
+    "recurrent": lambda: Calling(
+        _recurrent,
+        gated=gnn.GatedGraphConv(4, 2),
+        cell=nn.GRUCell(4, 4),
+        jump=gnn.JumpingKnowledge("lstm", 4, 3),
+        readout=aggr.Set2Set(4, 2),
+    ),
+}

@@ -44,9 +44,9 @@ def sum_embeddings(graph: Graph) -> None:
     users = graph.users()
     groups: dict[Any, list[Node]] = collections.defaultdict(list)  # the backward calls of one sum
     for node in graph.live_nodes():
-        if node.name == "embedding_dense_backward" and (column := _column(node["indices"])):
-            if node["padding_idx"] < 0 and not (node["scale_grad_by_freq"] or node.out.padded_dims):
-                groups[node["grad_output"], column[0]].append(node)
+        column = node.name == "embedding_dense_backward" and _column(node["indices"])
+        if column and node["padding_idx"] < 0 and not (node["scale_grad_by_freq"] or node.out.padded_dims):
+            groups[node["grad_output"], column[0]].append(node)
     members = {node: group for group in groups.values() for node in group}
     for group in groups.values():
         group.sort(key=lambda node: _column(node["indices"])[1])  # type: ignore[index]

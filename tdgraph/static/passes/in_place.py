@@ -36,8 +36,8 @@ def in_place_operators(nodes: Sequence[Node], results: Sequence[Value]) -> dict[
     last.update((bases.get(value, value), None) for value in results)
 
     def may_overwrite(node: Node) -> bool:
-        x = node["self"]
-        is_spent = bases.get(x) is x and last[x] is node and [bases.get(value) for value in node.inputs].count(x) == 1
+        x: Any = node["self"]
+        is_spent = last.get(x) is node and bases.get(x) is x and [bases.get(part) for part in node.inputs].count(x) == 1
         return is_spent and (x.shape, x.dtype) == (node.out.shape, node.out.dtype)
 
     return {node: _IN_PLACE[node.op] for node in nodes if node.op in _IN_PLACE and may_overwrite(node)}

@@ -85,7 +85,7 @@ def fuse_messages(graph: Graph) -> None:
         gather = _gathered(rows)
         if sums[node["index"]] < 2 and gather is None:
             return None
-        index, target = pair_of(gather and gather["index"], node["index"], node)
+        index, target = pair_of(gather["index"] if gather else None, node["index"], node)
         x, size = as_matrix(graph, gather["self"] if gather else rows, node), node.out.shape[0]
         call = x, weight and as_matrix(graph, weight, node), index, 1 - target if gather else EDGE, target, size
         op, result = torch.ops.tdgraph.scatter_messages.default, x.like([size, x.shape[1]])

@@ -14,7 +14,7 @@ def dense_attention(pad: Padder, node: Node) -> Any:
     """Padding queries must be finite too, since the gradient of a key is a sum over them."""
     query, keys, bias = node["query"], node["key"].shape[2], node["bias"]
     pad.require_equal(keys, node["value"].shape[2])
-    padded = {
+    padded: dict[str, Any] = {
         name: pad.filled(node[name], 0, [2]) for name in ("grad", "query", "key", "value", "out") if name in node.args
     }
     padded |= {"sums": pad.filled(node["sums"], math.inf, [2])} if "sums" in node.args else {}

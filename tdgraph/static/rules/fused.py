@@ -1,4 +1,4 @@
-"""Operators that only the passes make. They exist in a recording alone, so each has a schema and a rule, and no kernel."""
+"""Operators that only the passes make. Each has a schema and a rule, and needs no kernel."""
 
 from __future__ import annotations
 

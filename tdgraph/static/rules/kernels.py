@@ -28,9 +28,9 @@ def _edges(pad: Padder, node: Node, ends: list[tuple[int, Size]], target: int | 
 
 def _end(pad: Padder, index: Value, end: int) -> Value:
     """One row of an index, as a value of its own, so that it is checked once."""
-    if (node := index.made_by("cat")) and not node["dim"] and len(rows := node["tensors"]) == 2:
-        if (row := rows[end].made_by("unsqueeze")) and not row["dim"]:
-            return row["self"]
+    is_stack = (node := index.made_by("cat")) and not node["dim"] and len(node["tensors"]) == 2
+    if node and is_stack and (row := node["tensors"][end].made_by("unsqueeze")) and not row["dim"]:
+        return row["self"]
     if (key := (_end, index, end)) not in pad.memo:
         pad.memo[key] = index.like(index.shape[1:])
         pad.tensors[pad.memo[key]] = pad[index][end]

@@ -32,7 +32,7 @@ def sort(pad: Padder, node: Node) -> Any:
         node["self"],
         node["dim"],
         node.args.get("k"),
-        node.args.get("largest", node.args.get("descending")),
+        node["largest" if node.name == "topk" else "descending"],
     )
     if not x.shape or not (varies(x.shape[dim]) or varies(k)):
         return pad.run(node)

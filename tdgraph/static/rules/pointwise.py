@@ -13,7 +13,7 @@ from tdgraph.static.padder import Padder, rule
 
 
 def operands(pad: Padder, node: Node) -> dict[str, Any]:
-    """The arguments, with each tensor at the result's capacities, and each size that is used as a number on the device."""
+    """The arguments: tensors at the result's capacities, and sizes that are used as numbers on the device."""
 
     def convert(leaf: Any) -> Any:
         if not isinstance(leaf, Value):
