@@ -14,9 +14,12 @@ import torch
 from torch import Tensor
 
 from tdgraph import kernels
-from tdgraph.ops.fps import farthest_points
+from tdgraph.internals.dispatch import ASSERT
+from tdgraph.kernels.cells import FARTHEST
+from tdgraph.ops.fps import farthest_points, recorded_farthest_points
 from tdgraph.ops.periodic import edge_vectors, periodic_graph
-from tdgraph.ops.search import as_points, search
+from tdgraph.ops.recorded import is_recorded
+from tdgraph.ops.search import as_points, recorded_search, search
 from tdgraph.ops.triplets import triplets
 
 __all__ = ["edge_vectors", "fps", "knn", "knn_graph", "periodic_graph", "radius", "radius_graph", "triplets"]
@@ -43,6 +46,12 @@ def batch_offsets(batch: Tensor, name: str, size: int | None) -> Tensor:
         return batch.new_zeros((size or 0) + 1, dtype=torch.int64)
     if kernel := kernels.eager_kernel("index", batch):
         low, high, is_sorted = kernel.survey(batch.numpy())
+    elif is_recorded(batch):
+        ASSERT((batch >= torch.cat([batch.new_zeros(1), batch])[:-1]).all())
+        if size is not None:
+            ASSERT((batch < size).all())
+        count = int(batch.max()) + 1 if size is None else size
+        return torch.searchsorted(batch, torch.arange(count + 1, device=batch.device, dtype=batch.dtype))
     else:
         low, high, is_sorted = int(batch[0]), int(batch[-1]), bool((batch[1:] >= batch[:-1]).all())
     if low < 0 or not is_sorted:
@@ -86,6 +95,8 @@ def search_segments(
     if len(ptr_x) != len(ptr_y):
         count = max(len(ptr_x), len(ptr_y))
         ptr_x, ptr_y = (torch.cat([each, each[-1:].expand(count - len(each))]) for each in (ptr_x, ptr_y))
+    if is_recorded(x):
+        return _record_search(x, y, ptr_x, ptr_y, r, operator.index(cap), not loop, cosine)
     points = [as_points(x, name, ptr_x), *([] if x is y else [as_points(y, "y", ptr_y)])]
     if cosine:
         has_zeros = not all(each.any(1).all() for each in points)
@@ -99,6 +110,22 @@ def search_segments(
             stacklevel=4,
         )
     return index
+
+
+def _as_rows(x: Tensor) -> Tensor:
+    return x.detach().reshape(len(x), x.shape[1:].numel())
+
+
+def _record_search(
+    x: Tensor, y: Tensor, ptr_x: Tensor, ptr_y: Tensor, r: float | None, cap: int, skip_self: bool, cosine: bool
+) -> Tensor:
+    points = [_as_rows(x), None if x is y else _as_rows(y)]
+    for at, rows in enumerate(points):
+        if cosine and rows is not None:
+            ASSERT((rows.double().abs() < FARTHEST).all())
+            points[at] = _directions(rows.double(), True)
+    cutoff = math.inf if r is None else math.fabs(r)  # unlike `float`, it gives a constant
+    return recorded_search(*points, ptr_x, ptr_y, cutoff, cap, skip_self)
 
 
 def _pair_of_offsets(
@@ -199,8 +226,13 @@ def fps(
 def sample_segments(x: Tensor, ptr: Tensor, ratio: float | Tensor, random_start: bool) -> Tensor:
     """`fps` for offsets that run from 0 to all the rows."""
     share, sizes = torch.as_tensor(ratio, dtype=torch.float32, device=x.device), ptr.diff()
-    if not ((share > 0) & (share <= 1)).all():
+    is_fine, is_recording = ((share > 0) & (share <= 1)).all(), is_recorded(x)
+    if is_recording:
+        ASSERT(is_fine)
+    elif not is_fine:
         raise ValueError(f"ratio must be above 0 and at most 1, and is {ratio}")
     counts = (sizes.float() * share).ceil().long().minimum(sizes)  # in float32, as the peers round it
     firsts = torch.randint(1 << 62, sizes.shape, device=x.device) % sizes.clamp(min=1) if random_start else sizes * 0
+    if is_recording:
+        return recorded_farthest_points(_as_rows(x), ptr, counts, firsts)
     return farthest_points(as_points(x, "x", ptr), ptr, counts, firsts)

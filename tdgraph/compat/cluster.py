@@ -5,7 +5,8 @@ from __future__ import annotations
 from torch import Tensor
 
 from tdgraph import neighbors
-from tdgraph.compat.search import checked_offsets, nearest_first, only_neighbor
+from tdgraph.compat.search import checked_offsets, only_neighbor
+from tdgraph.ops.nearest_first import nearest_first
 
 
 def fps(

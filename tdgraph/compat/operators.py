@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
-from tdgraph.compat.search import checked_offsets, nearest_first, only_neighbor
+from tdgraph.compat.search import checked_offsets, only_neighbor
 from tdgraph.neighbors import batch_offsets, sample_segments, search_segments
+from tdgraph.ops.nearest_first import nearest_first
+from tdgraph.ops.recorded import is_recorded
+from tdgraph.static.decompositions import decomposes
 
 
 @torch.compiler.disable
@@ -29,11 +33,20 @@ def _search(
 
 def knn(x: Tensor, y: Tensor, ptr_x: Tensor | None, ptr_y: Tensor | None, k: int, cosine: bool, workers: int) -> Tensor:
     index = _search(x, y, ptr_x, ptr_y, None, k, cosine=cosine)
-    if k and x is y and ptr_x is ptr_y and (is_loop := index[0] == index[1]).count_nonzero() < len(x):
-        # PyG's knn_graph asks for one more and drops the loops, so a point must find itself even among equal ones.
-        rows = (index[0, is_loop].bincount(minlength=len(x)) == 0).nonzero()[:, 0]
-        index[1, torch.searchsorted(index[0], rows, right=True) - 1] = rows
+    if k and x is y and ptr_x is ptr_y and (is_recorded(x) or (index[0] == index[1]).count_nonzero() < len(x)):
+        index = _with_loops(index, len(x))
     return nearest_first(index, x, y, k, cosine)
+
+
+def _with_loops(index: Tensor, count: int) -> Tensor:
+    """PyG's knn_graph asks for one more and drops the loops, so a point must find itself even among equal ones.
+
+    If it has not, it takes the place of its last neighbour.
+    """
+    rows, columns = index.unbind()
+    places = torch.arange(len(rows), device=rows.device)
+    chosen = rows.new_zeros(count).scatter_reduce(0, rows, torch.where(rows == columns, len(rows), places), "amax")
+    return torch.stack([rows, torch.where(chosen.index_select(0, rows) == places, rows, columns)])
 
 
 def radius(
@@ -67,6 +80,11 @@ def _result_while_tracing(name: str, x: Tensor, *rest: object) -> Tensor:
     return x.new_empty((2, size) if name in ("knn", "radius") else (size,), dtype=torch.int64)
 
 
+def _opened(function: Callable[..., Tensor], op: object, **arguments: object) -> Tensor:
+    """`capture` records the calls within an operator."""
+    return function(*arguments.values())
+
+
 @functools.cache  # the operators last as long as their library does
 def register() -> torch.library.Library:
     library = torch.library.Library("pyg", "FRAGMENT")
@@ -76,4 +94,5 @@ def register() -> torch.library.Library:
         library.define(f"{name}({arguments}) -> Tensor", tags=tags)
         library.impl(name, function, "CompositeExplicitAutograd")
         torch.library.register_fake(f"pyg::{name}", functools.partial(_result_while_tracing, name), lib=library)
+        decomposes(f"pyg::{name}")(functools.partial(_opened, function))
     return library

@@ -7,6 +7,8 @@ from torch import Tensor
 
 from tdgraph import kernels
 from tdgraph.kernels.cells import owners
+from tdgraph.ops.recorded import as_operator, buffer, check_covered, device_kernel, fill, real_rows, verdict
+from tdgraph.ops.search import as_points, padded_points, squared_lengths
 
 
 def farthest_points(x: Tensor, ptr: Tensor, counts: Tensor, firsts: Tensor) -> Tensor:
@@ -26,7 +28,41 @@ def farthest_points(x: Tensor, ptr: Tensor, counts: Tensor, firsts: Tensor) -> T
     for step in range(int(counts.max())):
         out[offsets[:-1][counts > step] + step] = latest[counts > step]
         centres = latest[graph]
-        nearest = torch.where(rows == centres, -1, nearest.minimum((x - x[centres]).square().sum(1)))
+        nearest = torch.where(rows == centres, -1, nearest.minimum(squared_lengths(x - x[centres])))
         most = nearest.new_full(counts.shape, -1).scatter_reduce(0, graph, nearest, "amax")
         latest = ptr[1:].scatter_reduce(0, graph, torch.where(nearest == most[graph], rows, len(x)), "amin")
     return out
+
+
+def _within(ptr: Tensor, counts: Tensor, firsts: Tensor) -> tuple[Tensor, Tensor]:
+    """`counts` and `firsts`, made to fit their graphs."""
+    sizes = ptr.diff()
+    return counts.minimum(sizes).clamp(min=0), firsts.minimum(sizes - 1).clamp(min=0)
+
+
+@as_operator("farthest_points")
+def recorded_farthest_points(x: Tensor, ptr: Tensor, counts: Tensor, firsts: Tensor) -> Tensor:
+    """`farthest_points`, for points [N, D] of any type."""
+    check_covered(ptr, len(x))
+    return farthest_points(as_points(x, "x", ptr), ptr, *_within(ptr, counts, firsts))
+
+
+@as_operator("padded_farthest_points", lambda x, *rest: (buffer(x, rest[-1]), *verdict(x, 0)))
+def padded_farthest_points(
+    x: Tensor, ptr: Tensor, counts: Tensor, firsts: Tensor, capacity: int
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The rows past the last offset are padding."""
+    out = ptr.new_zeros(capacity)
+    if kernel := device_kernel("fps", x):
+        points, ptr, fault = padded_points(x, ptr)
+        counts, firsts = _within(ptr, counts, firsts)
+        offsets = torch.nn.functional.pad(counts.cumsum(0), (1, 0))
+        if len(x) and len(counts):
+            kernel.farthest_points(points, ptr, offsets.clamp(max=capacity), firsts, out)
+        return out, offsets[-1].clone(), fault.long()
+    try:
+        points = as_points(x[: real_rows(ptr, len(x))], "x", ptr)
+    except ValueError:
+        return out, *verdict(x, None)
+    fill(out, chosen := farthest_points(points, ptr, *_within(ptr, counts, firsts)), 0)
+    return out, *verdict(x, len(chosen))

@@ -14,11 +14,13 @@ from tdgraph.internals.torch import is_traced
 from tdgraph.kernels.cells import owners
 from tdgraph.kernels.statistics import check_offsets
 from tdgraph.ops.errors import BadGraph, LateErrors
-from tdgraph.ops.search import as_points, expand_runs, search
+from tdgraph.ops.recorded import as_operator, buffer, device_kernel, fill, is_recorded, real_rows, verdict
+from tdgraph.ops.search import as_points, expand_runs, nearest_edges, search, squared_lengths
 
 MAX_IMAGES = 100_000  # of one atom, that may lie within the cutoff of another
 FLAT = 1e-12  # the squared volume of a cell, over that of a box with its sides, below which it is singular
 SLACK = 1e-7  # what only picks candidates looks so much further, to be safe from rounding
+NO_CAP = 1 << 62
 
 _SINGULAR = "'cell' of {graph} is singular, or not finite, along its periodic axes"
 _TOO_MANY = f"The cutoff is so large for the 'cell' of {{graph}} that it reaches over {MAX_IMAGES:,} images of an atom"
@@ -36,7 +38,13 @@ class Lattice(NamedTuple):
 
 
 def periodic_graph(
-    pos: Tensor, cutoff: float, cell: Tensor, pbc: Any, ptr: Tensor | None, max_edges: int | None = None
+    pos: Tensor,
+    cutoff: float,
+    cell: Tensor,
+    pbc: Any,
+    ptr: Tensor | None,
+    max_edges: int | None = None,
+    max_num_neighbors: int | None = None,
 ) -> tuple[Tensor, ...]:
     """The edges between atoms, and their periodic images, that are nearer than `cutoff`.
 
@@ -47,6 +55,8 @@ def periodic_graph(
         ptr: [B + 1], the offsets of each system's atoms, or None for one system.
         max_edges: gives the results this fixed length, so that a GPU is never waited for. The spare edges are loops
             on the last atom. More edges than this are an error.
+        max_num_neighbors: each atom keeps the edges from so many of its nearest. A tie goes to the lower source, and
+            then to the lower shift.
 
     Returns:
         `edge_index` [2, E], by target and then by source; the int64 `shifts` [E, 3] of the sources, in cells; and,
@@ -59,11 +69,17 @@ def periodic_graph(
     [[-1, 0, 0], [1, 0, 0]]
     """
     cutoff, cell, pbc, ptr = _checked(pos, cutoff, cell, pbc, ptr)
-    if max_edges is None:
-        return _edges(pos, cutoff, cell, pbc, ptr)
-    if operator.index(max_edges) < 0 or (max_edges and not len(pos)):
+    if (cap := NO_CAP if max_num_neighbors is None else min(operator.index(max_num_neighbors), NO_CAP)) < 0:
+        raise ValueError(f"max_num_neighbors must not be negative, and is {cap}")
+    if max_edges is not None and (operator.index(max_edges) < 0 or (max_edges and not len(pos))):
         raise ValueError(f"max_edges is {max_edges}, but it must be a count, and spare edges need an atom")
-    return _fixed_op(pos.detach(), cutoff, cell, pbc, ptr, max_edges)
+    if is_recorded(pos):
+        sources, targets, shifts = recorded_periodic_edges(pos.detach(), cutoff, cell, pbc, ptr, cap)
+        edges = torch.stack([sources, targets]), shifts
+        return edges if max_edges is None else _with_spare_edges(*edges, len(pos), max_edges)
+    if max_edges is None:
+        return _edges(pos, cutoff, cell, pbc, ptr, cap)
+    return _fixed_op(pos.detach(), cutoff, cell, pbc, ptr, max_edges, cap)
 
 
 def _checked(pos: Tensor, cutoff: float, cell: Any, pbc: Any, ptr: Any) -> tuple[float, Tensor, Tensor, Tensor]:
@@ -78,15 +94,18 @@ def _checked(pos: Tensor, cutoff: float, cell: Any, pbc: Any, ptr: Any) -> tuple
         raise ValueError(f"ptr must be integers of the shape [systems + 1], not {ptr.dtype} {list(ptr.shape)}")
     count = ptr.shape[0] - 1
     cell = torch.as_tensor(cell, dtype=None if isinstance(cell, Tensor) else torch.float64, device=pos.device)
-    if cell.shape not in ((count, 3, 3), (3 * count, 3)):
+    if cell.shape != ((3 * count, 3) if cell.dim() == 2 else (count, 3, 3)):
         raise ValueError(
             f"cell must have the shape [{count}, 3, 3], not {list(cell.shape)}: ptr has {count + 1} offsets"
         )
     pbc = torch.as_tensor(pbc, device=pos.device).bool()
-    if pbc.shape not in ((), (3,), (1, 3), (count, 3), (3 * count,)):
+    is_laid_out = pbc.dim() == 1 or (pbc.dim() == 2 and pbc.shape[1] == 3)
+    # With `|`, a recording need not know whether there is just one system.
+    if pbc.dim() and not (is_laid_out and (pbc.numel() == 3) | (pbc.numel() == 3 * count)):
         raise ValueError(f"pbc must have the shape [{count}, 3] or [3], not {list(pbc.shape)}")
     pbc = pbc.reshape(-1, 3) if pbc.dim() else pbc
-    return float(cutoff), cell.detach().reshape(count, 3, 3), pbc.expand(count, 3), ptr.long().contiguous()
+    cutoff = math.fabs(cutoff)  # unlike `float`, it gives a constant also while a model is recorded
+    return cutoff, cell.detach().reshape(count, 3, 3), pbc.expand(count, 3), ptr.long().contiguous()
 
 
 def _lattice(pos: Tensor, cutoff: float, cell: Tensor, pbc: Tensor, ptr: Tensor) -> Lattice:
@@ -107,12 +126,23 @@ def _lattice(pos: Tensor, cutoff: float, cell: Tensor, pbc: Tensor, ptr: Tensor)
 
 def _times(rows: Tensor, matrices: Tensor, graph: Tensor | None) -> Tensor:
     """Each of `rows` [n, 3] @ its graph's matrix. Autocast leaves it exact."""
-    own = matrices if graph is None or len(matrices) == 1 else matrices.index_select(0, graph)
+    own = (
+        matrices if graph is None or (not is_recorded(rows) and len(matrices) == 1) else matrices.index_select(0, graph)
+    )
     return rows[:, :1] * own[:, 0] + rows[:, 1:2] * own[:, 1] + rows[:, 2:] * own[:, 2]
 
 
 @torch.compiler.disable
-def _edges(pos: Tensor, cutoff: float, cell: Tensor, pbc: Tensor, ptr: Tensor) -> tuple[Tensor, Tensor]:
+def _edges(
+    pos: Tensor,
+    cutoff: float,
+    cell: Tensor,
+    pbc: Tensor,
+    ptr: Tensor,
+    cap: int,
+    out: tuple[Tensor, Tensor] | None = None,
+) -> tuple[Tensor, Tensor]:
+    """A kernel may use the start of `out` for the results."""
     check_offsets(ptr, len(pos))
     if ptr[0] or ptr[-1] != len(pos):
         raise ValueError(f"ptr must run from 0 to the {len(pos)} atoms, not from {int(ptr[0])} to {int(ptr[-1])}")
@@ -122,9 +152,13 @@ def _edges(pos: Tensor, cutoff: float, cell: Tensor, pbc: Tensor, ptr: Tensor) -
     lattice, kernel = _lattice(pos, cutoff, cell, pbc, ptr), kernels.eager_kernel("periodic", pos)
     if kernel and ptr.diff().max() <= kernel.ALL_PAIRS:
         if kernel.HAS_FIXED_SHAPES:
-            return _on_device(kernel, pos, cutoff, cell, pbc, ptr, None)[:2]
-        return kernel.all_pairs(pos, ptr, lattice, cutoff)
-    if kernel and not kernel.HAS_FIXED_SHAPES and (found := kernel.among_images(pos, ptr, lattice, cutoff, SLACK)):
+            return _on_device(kernel, pos, cutoff, cell, pbc, ptr, cap, None)[:2]
+        return kernel.all_pairs(pos, ptr, lattice, cutoff, cap, out)
+    if (
+        kernel
+        and not kernel.HAS_FIXED_SHAPES
+        and (found := kernel.among_images(pos, ptr, lattice, cutoff, SLACK, cap, out))
+    ):
         return found
     homes = lattice.shares.floor().long()  # the cell that each atom lies in
     images = _images(lattice, homes)
@@ -133,17 +167,25 @@ def _edges(pos: Tensor, cutoff: float, cell: Tensor, pbc: Tensor, ptr: Tensor) -
     offsets = torch.searchsorted(images[:, 0].contiguous(), ptr)
     pairs = search(sources, targets, offsets, ptr, cutoff * (1 + SLACK), len(sources), False)[0]
     index, shifts = torch.stack([images[pairs[0], 0], pairs[1]]), images[pairs[0], 1:] + homes[pairs[1]]
-    squares = edge_vectors(pos, index, shifts, lattice.cell, lattice.graph).square().sum(1)
-    kept = (squares < cutoff * cutoff) & ((index[0] != index[1]) | shifts.any(1))
+    del pairs
+    squares = squared_lengths(edge_vectors(pos, index, shifts, lattice.cell, lattice.graph))
+    kept = ((squares < cutoff * cutoff) & ((index[0] != index[1]) | shifts.any(1))).nonzero()[:, 0]
+    if cap < len(kept) and (nearest := nearest_edges(index[1, kept], squares[kept], cap)) is not None:
+        kept = kept[nearest]
     return index[:, kept], shifts[kept]
 
 
 def _on_device(
-    kernel: Any, pos: Tensor, cutoff: float, cell: Tensor, pbc: Tensor, ptr: Tensor, size: int | None
+    kernel: Any, pos: Tensor, cutoff: float, cell: Tensor, pbc: Tensor, ptr: Tensor, cap: int, size: int | None
 ) -> tuple[Tensor, Tensor, Tensor]:
-    result = kernel.search(pos, cell, pbc, ptr, (cutoff, MAX_IMAGES, FLAT, SLACK), size, _LATE.flags(pos.device))
+    result = kernel.search(pos, cell, pbc, ptr, *_limits(cutoff, cap), size, _LATE.flags(pos.device))
     _LATE.collect(pos.device)
-    return result
+    return result[:3]
+
+
+def _limits(cutoff: float, cap: int) -> tuple[tuple[float, ...], int | None]:
+    """As a device's kernel takes them."""
+    return (cutoff, MAX_IMAGES, FLAT, SLACK), None if cap == NO_CAP else cap
 
 
 def _images(lattice: Lattice, homes: Tensor) -> Tensor:
@@ -162,22 +204,59 @@ def _images(lattice: Lattice, homes: Tensor) -> Tensor:
 
 @torch.library.custom_op("tdgraph::periodic_graph", mutates_args=())
 def _fixed_op(
-    pos: Tensor, cutoff: float, cell: Tensor, pbc: Tensor, ptr: Tensor, max_edges: int
+    pos: Tensor, cutoff: float, cell: Tensor, pbc: Tensor, ptr: Tensor, max_edges: int, cap: int = NO_CAP
 ) -> tuple[Tensor, Tensor, Tensor]:
     kernel = kernels.kernel_for("periodic", pos)
     if kernel and kernel.HAS_FIXED_SHAPES and len(pos) and len(cell):
-        return _on_device(kernel, pos, cutoff, cell, pbc, ptr, max_edges)
-    index, shifts = _edges(pos, cutoff, cell, pbc, ptr)
+        return _on_device(kernel, pos, cutoff, cell, pbc, ptr, cap, max_edges)
+    return _with_spare_edges(*_edges(pos, cutoff, cell, pbc, ptr, cap), len(pos), max_edges)
+
+
+def _with_spare_edges(index: Tensor, shifts: Tensor, atoms: int, max_edges: int) -> tuple[Tensor, Tensor, Tensor]:
     if (spare := max_edges - len(shifts)) < 0:
         raise ValueError(f"{_OVERFLOW.format(count=len(shifts))}={max_edges}")
-    pad = torch.nn.functional.pad
-    mask = torch.arange(max_edges, device=pos.device) < len(shifts)
-    return pad(index, (0, spare), value=len(pos) - 1), pad(shifts, (0, 0, 0, spare)), mask
+    mask = torch.arange(max_edges, device=index.device) < len(shifts)
+    loops = index.new_full((2, spare), atoms - 1)
+    return torch.cat([index, loops], 1), torch.cat([shifts, shifts.new_zeros(spare, 3)]), mask
 
 
 @_fixed_op.register_fake
-def _shapes(pos: Tensor, cutoff: float, cell: Tensor, pbc: Tensor, ptr: Tensor, count: int) -> tuple[Tensor, ...]:
+def _shapes(
+    pos: Tensor, cutoff: float, cell: Tensor, pbc: Tensor, ptr: Tensor, count: int, cap: int = NO_CAP
+) -> tuple[Tensor, ...]:
     return ptr.new_empty(2, count), ptr.new_empty(count, 3), pbc.new_empty(count)
+
+
+@as_operator("periodic_edges")
+def recorded_periodic_edges(
+    pos: Tensor, cutoff: float, cell: Tensor, pbc: Tensor, ptr: Tensor, cap: int
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The sources [E], the targets [E] and the shifts [E, 3]."""
+    index, shifts = _edges(pos, cutoff, cell, pbc, ptr.contiguous(), cap)
+    return index[0], index[1], shifts
+
+
+@as_operator(
+    "padded_periodic_edges", lambda pos, *rest: (buffer(pos, 2, rest[-1]), buffer(pos, rest[-1], 3), *verdict(pos, 0))
+)
+def padded_periodic_edges(
+    pos: Tensor, cutoff: float, cell: Tensor, pbc: Tensor, ptr: Tensor, cap: int, capacity: int
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """The index and the shifts. The atoms past the last offset are padding, and so are the systems without atoms."""
+    if kernel := device_kernel("periodic", pos):
+        if not (len(pos) and len(cell)):
+            return ptr.new_zeros(2, capacity), ptr.new_zeros(capacity, 3), *verdict(pos, 0)
+        flags = ptr.new_full((len(_LATE.messages),), -1)
+        index, shifts, _, ends = kernel.search(pos, cell, pbc, ptr, *_limits(cutoff, cap), capacity, flags, True)
+        return index, shifts, ends[-1].clone(), (flags[: kernel.OVERFLOW.value] >= 0).any().long()
+    out = buffer(pos, 2, capacity), buffer(pos, capacity, 3)
+    try:
+        index, shifts = _edges(pos[: real_rows(ptr, len(pos))], cutoff, cell, pbc, ptr, cap, out)
+    except ValueError:
+        return out[0].zero_(), out[1].zero_(), *verdict(pos, None)
+    fill(out[0], index, 1)
+    fill(out[1], shifts, 0)
+    return *out, *verdict(pos, len(shifts))
 
 
 def edge_vectors(
@@ -205,7 +284,7 @@ def edge_vectors(
     cell = cell.reshape(-1, 3, 3)
     if batch is None and cell.shape[0] != 1:
         raise ValueError(f"There are {cell.shape[0]} cells, so give batch=, the system of each atom")
-    if batch is not None and cell.shape[0] == 1 and batch.is_cpu and not is_traced(batch) and batch.any():
+    if batch is not None and not is_traced(batch) and cell.shape[0] == 1 and batch.is_cpu and batch.any():
         raise ValueError("There is one cell, but batch has several systems")
     return vectors + _times(
         shifts.to(vectors.dtype), cell, None if batch is None else batch.index_select(0, edge_index[1])

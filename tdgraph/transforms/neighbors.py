@@ -63,16 +63,21 @@ class PeriodicGraph(Builtin):
     """Joins the atoms, and their periodic images, that are nearer than `cutoff`. It adds the field `edge_shift`.
 
     Each graph needs `pos` and a 3 x 3 `cell`. Without a field `pbc` of three flags, every axis is periodic.
+    With `max_num_neighbors`, each atom keeps the edges from so many of its nearest.
     """
 
-    def __init__(self, cutoff: float) -> None:
-        self.cutoff = cutoff
+    max_num_neighbors: int | None = None  # for a pickle that lacks it
+
+    def __init__(self, cutoff: float, max_num_neighbors: int | None = None) -> None:
+        self.cutoff, self.max_num_neighbors = cutoff, max_num_neighbors
 
     def __repr__(self) -> str:
-        return f"{type(self).__name__}(cutoff={self.cutoff})"
+        cap = "" if self.max_num_neighbors is None else f", max_num_neighbors={self.max_num_neighbors}"
+        return f"{type(self).__name__}(cutoff={self.cutoff}{cap})"
 
     def _apply(self, packed: Packed) -> Packed:
         pos, cell = positions(packed, widths=(3,)), per_graph(packed, CELL, (3, 3))
         pbc = per_graph(packed, PBC, (3,)) if has(packed, PBC) else True
-        index, shifts = periodic_graph(pos, self.cutoff, cell, pbc, packed.segments[NODE].ptr)
+        ptr = packed.segments[NODE].ptr
+        index, shifts = periodic_graph(pos, self.cutoff, cell, pbc, ptr, max_num_neighbors=self.max_num_neighbors)
         return with_field(replace_edges(packed, index), EDGE_SHIFT, shifts, EDGE)

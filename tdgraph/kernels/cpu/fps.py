@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from tdgraph.kernels.cpu.rounding import squared
 from tdgraph.kernels.cpu.tools import inline, kernel
 from tdgraph.kernels.cpu.tree import TREE_WIDTH, build, squared_gap
 
@@ -27,7 +28,7 @@ def _sample(axes: Any, ptr: Any, offsets: Any, firsts: Any, graphs: Any, out: An
                 values = axes[axis, start:stop]
                 centre = values[latest]
                 for at in range(len(own)):
-                    new[at] = (new[at] if axis else 0.0) + (values[at] - centre) ** 2
+                    new[at] = (new[at] if axis else 0.0) + squared(values[at] - centre)
             for at in range(len(own)):
                 own[at] = new[at] if new[at] < own[at] else own[at]
             for at in range(len(own)):

@@ -8,21 +8,25 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tdgraph.kernels.cpu.rounding import dot
 from tdgraph.kernels.cpu.search import MAX_POINTS, find
-from tdgraph.kernels.cpu.tools import inline, kernel, prefetch
+from tdgraph.kernels.cpu.tools import helper, inline, kernel, prefetch
+from tdgraph.kernels.cpu.tree import select
 from tdgraph.kernels.memory import empty
 
 ALL_PAIRS = 100  # the atoms of a system up to which a search among images costs more than it saves
 HAS_FIXED_SHAPES = False
 
+Edges = tuple[Tensor, Tensor]  # the index and the shifts
+
 
 @inline
 def _square(gap: Any, a: float, b: float, c: float, cell: Any) -> float:
     """The same for an edge and for its reverse, to the last bit."""
-    x = gap[0] + (a * cell[0][0] + b * cell[1][0] + c * cell[2][0])
-    y = gap[1] + (a * cell[0][1] + b * cell[1][1] + c * cell[2][1])
-    z = gap[2] + (a * cell[0][2] + b * cell[1][2] + c * cell[2][2])
-    return x * x + y * y + z * z
+    x = gap[0] + dot((a, b, c), (cell[0][0], cell[1][0], cell[2][0]))
+    y = gap[1] + dot((a, b, c), (cell[0][1], cell[1][1], cell[2][1]))
+    z = gap[2] + dot((a, b, c), (cell[0][2], cell[1][2], cell[2][2]))
+    return dot((x, y, z), (x, y, z))
 
 
 @inline
@@ -41,8 +45,36 @@ def _less(one: Any, other: Any) -> Any:
     return one[0] - other[0], one[1] - other[1], one[2] - other[2]
 
 
+@helper
+def _nearest(squares: Any, cap: int) -> Any:
+    """The places of the `cap` least of more `squares`, in order. A tie goes to the first."""
+    keys, places = squares.copy(), np.empty(len(squares), np.int64)
+    select(keys, places, 0, len(keys), cap)
+    bound, ties, kept = keys[cap], cap, 0
+    for square in squares:
+        ties -= square < bound
+    for at in range(len(squares)):
+        is_tie = squares[at] == bound and ties > 0
+        places[kept], kept, ties = at, kept + (is_tie or squares[at] < bound), ties - is_tie
+    return places[:cap]
+
+
+@helper
+def _keep_nearest(found: Any, start: int, stop: int, pos: Any, cell: Any, cap: int) -> None:
+    """Move the `cap` shortest of the edges `start:stop` to the front of those."""
+    squares = np.empty(stop - start, np.float64)
+    for at in range(start, stop):
+        gap = _less(_vector(pos, found[0, at]), _vector(pos, found[1, at]))
+        squares[at - start] = _square(gap, float(found[2, at]), float(found[3, at]), float(found[4, at]), cell)
+    for kept, place in enumerate(_nearest(squares, cap)):
+        for row in range(5):
+            found[row, start + kept] = found[row, start + place]
+
+
 @kernel
-def _all_pairs(pos: Any, shares: Any, ptr: Any, cells: Any, reaches: Any, limit: float, found: Any, first: int) -> Any:
+def _all_pairs(
+    pos: Any, shares: Any, ptr: Any, cells: Any, reaches: Any, limit: float, cap: int, found: Any, first: int
+) -> Any:
     """Rows of `found`: source, target, shift. It stops before a target that might not fit, and says where."""
     used, graph, columns = np.uint64(0), 0, found.shape[1]
     for target in range(first, len(pos)):
@@ -57,6 +89,7 @@ def _all_pairs(pos: Any, shares: Any, ptr: Any, cells: Any, reaches: Any, limit:
         most = (int(2 * reach[0]) + 2) * (int(2 * reach[1]) + 2) * (int(2 * reach[2]) + 2)
         if used + most * (ptr[graph + 1] - ptr[graph]) >= columns:
             return target, np.int64(used)
+        start = np.int64(used)
         for source in range(ptr[graph], ptr[graph + 1]):
             gap, (u, v, w) = _less(_vector(pos, source), own), _less(place, _vector(shares, source))
             low = np.int64(np.ceil(u - reach[0])), np.int64(np.ceil(v - reach[1])), np.int64(np.ceil(w - reach[2]))
@@ -70,6 +103,9 @@ def _all_pairs(pos: Any, shares: Any, ptr: Any, cells: Any, reaches: Any, limit:
                 c = low[2] if c == high[2] else c + 1
                 a += b > high[1]
                 b = low[1] if b > high[1] else b
+        if np.int64(used) - start > cap:
+            _keep_nearest(found, start, np.int64(used), pos, cell, cap)
+            used = np.uint64(start + cap)
     return len(pos), np.int64(used)
 
 
@@ -81,20 +117,31 @@ def _transpose(found: Any, count: int, index: Any, shifts: Any, start: int) -> N
         shifts[edge, 0], shifts[edge, 1], shifts[edge, 2] = found[2, at], found[3, at], found[4, at]
 
 
-def all_pairs(pos: Tensor, ptr: Tensor, lattice: Any, cutoff: float) -> tuple[Tensor, Tensor]:
+def _results(total: int, out: Edges | None) -> Edges:
+    """With room for `total` edges."""
+    if out is not None and total <= len(out[1]):
+        return out
+    return empty((2, total), torch.int64), empty((total, 3), torch.int64)
+
+
+def _first(total: int, index: Tensor, shifts: Tensor) -> Edges:
+    return (index, shifts) if total == len(shifts) else (index[:, :total], shifts[:total])
+
+
+def all_pairs(pos: Tensor, ptr: Tensor, lattice: Any, cutoff: float, cap: int, out: Edges | None) -> Edges:
     arrays = [each.numpy() for each in (pos, lattice.shares, ptr, lattice.cell.view(-1, 3), lattice.reach)]
     parts, done, room = [], 0, 48 * len(pos) + 1024
     while done < len(pos):
         found = np.empty((5, room), np.int64)
-        done, count = _all_pairs(*arrays, cutoff * cutoff, found, done)
+        done, count = _all_pairs(*arrays, cutoff * cutoff, cap, found, done)
         parts.append((found, count))
         room *= 2
     total, start = sum(count for _, count in parts), 0
-    index, shifts = empty((2, total), torch.int64), empty((total, 3), torch.int64)
+    index, shifts = _results(total, out)
     for found, count in parts:
         _transpose(found, count, index.numpy(), shifts.numpy(), start)
         start += count
-    return index, shifts
+    return _first(total, index, shifts)
 
 
 @kernel
@@ -127,6 +174,30 @@ def _shifts(share: float, reach: float, home: int) -> Any:
     return range(min(int(np.ceil(-reach - share)), home), max(high, home) + 1)
 
 
+@inline
+def _square_between(images: Any, image: int, home: int, pos: Any, cell: Any) -> float:
+    a, b, c = _less(_vector(images[:, 1:], image), _vector(images[:, 1:], home))
+    gap = _less(_vector(pos, images[image, 0]), _vector(pos, images[home, 0]))
+    return _square(gap, float(a), float(b), float(c), cell)
+
+
+@kernel
+def _cap(runs: Any, firsts: Any, images: Any, homes: Any, pos: Any, graphs: Any, cells: Any, cap: int) -> int:
+    """Keep the `cap` shortest edges of each target. Returns the number of edges."""
+    (found, starts, counts), total = runs, 0
+    for target in range(len(pos)):
+        home, first, cell = homes[target], firsts[graphs[target]], _matrix(cells, graphs[target])
+        if counts[home] > cap:
+            sources, squares = found[starts[home] :], np.empty(counts[home], np.float64)
+            for at in range(len(squares)):
+                squares[at] = _square_between(images, first + sources[at], home, pos, cell)
+            for kept, place in enumerate(_nearest(squares, cap)):
+                sources[kept] = sources[place]
+            counts[home] = cap
+        total += counts[home]
+    return total
+
+
 @kernel
 def _settle(runs: Any, firsts: Any, images: Any, homes: Any, pos: Any, graphs: Any, cells: Any, limit: float) -> int:
     """Keep or drop each edge that lies so near the cutoff that rounding has a say. Returns the number of edges."""
@@ -137,12 +208,7 @@ def _settle(runs: Any, firsts: Any, images: Any, homes: Any, pos: Any, graphs: A
         for at in range(starts[home], starts[home] + counts[home]):
             source, stays = found[np.uint64(at)], True
             if source < 0:
-                source, image = ~source, images[first + ~source]
-                a, b, c = _less((image[1], image[2], image[3]), (images[home, 1], images[home, 2], images[home, 3]))
-                stays = (
-                    _square(_less(_vector(pos, image[0]), _vector(pos, target)), float(a), float(b), float(c), cell)
-                    < limit
-                )
+                source, stays = ~source, _square_between(images, first + ~source, home, pos, cell) < limit
             found[np.uint64(used)], used = source, used + stays
         counts[home] = used - starts[home]
         total += counts[home]
@@ -171,7 +237,9 @@ def _write(runs: Any, firsts: Any, images: Any, homes: Any, graphs: Any, index: 
             edge += np.uint64(1)
 
 
-def among_images(pos: Tensor, ptr: Tensor, lattice: Any, cutoff: float, slack: float) -> tuple[Tensor, Tensor] | None:
+def among_images(
+    pos: Tensor, ptr: Tensor, lattice: Any, cutoff: float, slack: float, cap: int, out: Edges | None
+) -> Edges | None:
     """An ordinary search, from each atom's image in the first cell. None if its numbers do not fit int32."""
     given = [each.numpy() for each in (pos, lattice.shares, lattice.graph, lattice.cell.view(-1, 3), lattice.reach)]
     if np.abs(given[1]).max() > MAX_POINTS // 4:
@@ -185,6 +253,8 @@ def among_images(pos: Tensor, ptr: Tensor, lattice: Any, cutoff: float, slack: f
     options = (cutoff * (1 + slack)) ** 2, (cutoff * (1 - slack)) ** 2, count, True, True
     runs = find(points, points, firsts, firsts, wanted, options)[:3]
     total = _settle(runs, firsts, images, homes, given[0], given[2], given[3], cutoff * cutoff)
-    index, shifts = empty((2, total), torch.int64), empty((total, 3), torch.int64)
+    if cap < total:
+        total = _cap(runs, firsts, images, homes, given[0], given[2], given[3], cap)
+    index, shifts = _results(total, out)
     _write(runs, firsts, images, homes, given[2], index.numpy(), shifts.numpy())
-    return index, shifts
+    return _first(total, index, shifts)

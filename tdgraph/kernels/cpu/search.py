@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tdgraph.kernels.cpu.rounding import squared
 from tdgraph.kernels.cpu.simd import bits_below, count_bits, lowest_bit
 from tdgraph.kernels.cpu.tools import helper, inline, kernel, pointer
 from tdgraph.kernels.cpu.tree import LEAF, ONE, TREE_WIDTH, build, lowest_ids, near_box, nearest, select
@@ -52,10 +53,10 @@ def _distances(out: Any, near: Any, pitch: int, y: Any, target: int) -> None:
         c = y[target, axis + 2] if axis + 2 < width else 0.0
         if axis:
             for at in range(pitch):
-                out[at] = out[at] + (one[at] - a) ** 2 + (two[at] - b) ** 2 + (three[at] - c) ** 2
+                out[at] = out[at] + squared(one[at] - a) + squared(two[at] - b) + squared(three[at] - c)
         else:
             for at in range(pitch):
-                out[at] = (one[at] - a) ** 2 + (two[at] - b) ** 2 + (three[at] - c) ** 2
+                out[at] = squared(one[at] - a) + squared(two[at] - b) + squared(three[at] - c)
 
 
 @inline
@@ -249,13 +250,13 @@ def _write(found: Any, starts: Any, counts: Any, ptr_x: Any, ptr_y: Any, sources
 
 
 def search(
-    x: Tensor, y: Tensor, ptr_x: Tensor, ptr_y: Tensor, cutoff: float, cap: int, skip_self: bool
+    x: Tensor, y: Tensor, ptr_x: Tensor, ptr_y: Tensor, cutoff: float, cap: int, skip_self: bool, out: Tensor | None
 ) -> tuple[Tensor, bool] | None:
     if len(x) > MAX_POINTS:
         return None
     offsets = ptr_x.numpy(), ptr_y.numpy()
     options = cutoff * cutoff, np.inf, cap, x is y and ptr_x is ptr_y, skip_self
     *runs, count, is_capped = find(x.numpy(), y.numpy(), *offsets, np.ones(len(y), bool), options)
-    index = empty((2, count), torch.int64)
+    index = empty((2, count), torch.int64) if out is None or count > out.shape[1] else out[:, :count]
     _write(*runs, *offsets, *index.numpy())
     return index, is_capped

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from tdgraph.kernels.cpu.rounding import squared
 from tdgraph.kernels.cpu.simd import lowest_bit
 from tdgraph.kernels.cpu.tools import helper, inline
 
@@ -127,7 +128,7 @@ def squared_gap(low: Any, high: Any, point: Any) -> float:
     """From `point` to the box between two corners. A point is a box too, so no box rounds to more than its points."""
     total = 0.0
     for axis in range(len(point)):
-        total += max(low[axis] - point[axis], point[axis] - high[axis], 0.0) ** 2
+        total += squared(max(low[axis] - point[axis], point[axis] - high[axis], 0.0))
     return total
 
 

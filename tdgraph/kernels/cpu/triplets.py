@@ -34,8 +34,9 @@ def _pairs(row: Any, col: Any, shifts: Any, order: Any, ptr: Any, out: Any) -> i
     return count
 
 
-def triplets(index: Tensor, shifts: Tensor, order: Tensor, ptr: Tensor) -> Tensor:
+def triplets(index: Tensor, shifts: Tensor, order: Tensor, ptr: Tensor, out: Tensor | None) -> Tensor:
     arrays = *index.numpy(), shifts.numpy(), order.numpy(), ptr.numpy()
-    out = empty((5, _pairs(*arrays, np.empty((5, 0), np.int64))), torch.int64)
+    count = _pairs(*arrays, np.empty((5, 0), np.int64))
+    out = empty((5, count), torch.int64) if out is None or count > out.shape[1] else out
     _pairs(*arrays, out.numpy())
-    return out
+    return out if count == out.shape[1] else out[:, :count]

@@ -7,6 +7,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from tdgraph.kernels.cuda.search import UNFUSED
+
 LANES = tl.constexpr(1024)
 
 
@@ -41,4 +43,6 @@ def fps_kernel(
 def farthest_points(x: Tensor, ptr: Tensor, offsets: Tensor, firsts: Tensor, out: Tensor) -> None:
     nearest = x.new_full((len(x),), torch.inf)
     with torch.cuda.device_of(x):
-        fps_kernel[(len(firsts),)](x.T.contiguous(), ptr, offsets, firsts, nearest, out, *x.shape, num_warps=8)
+        fps_kernel[(len(firsts),)](
+            x.T.contiguous(), ptr, offsets, firsts, nearest, out, *x.shape, num_warps=8, **UNFUSED
+        )

@@ -11,11 +11,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tdgraph.kernels.cuda.search import INF, as_bits, from_bits
+from tdgraph.kernels.cells import FARTHEST
+from tdgraph.kernels.cuda.search import INF, UNFUSED, as_bits, between, from_bits
 
 ALL_PAIRS = 4096  # the atoms of a system up to which a search among images costs more than it saves
 HAS_FIXED_SHAPES = True
 LANES = tl.constexpr(128)
+FAR = tl.constexpr(FARTHEST)
 BAD_PTR, BAD_POS, SINGULAR, TOO_MANY, OVERFLOW = map(tl.constexpr, range(5))  # the places of the flags
 
 
@@ -72,9 +74,69 @@ def _pad(block: tl.tensor, N: tl.tensor, ends: tl.tensor, outs: tl.tuple, size: 
 
 
 @triton.jit
+def _squares(system: tl.tuple, candidates: tl.tuple, done: tl.tensor) -> tl.tuple:
+    """The next sources and shifts, and their squared distances, which are infinite for those that do not count."""
+    pos, target, own, cell, duals, reach, limit = system
+    first, count, each, along_v, along_w = candidates
+    at = done + tl.arange(0, LANES)
+    source, image = first + at // each, (at % each).to(tl.int32)
+    other = _vector(pos + 3 * source, at < count)
+    gap = other[0] - own[0], other[1] - own[1], other[2] - own[2]
+    shift = (
+        tl.ceil(-_dot(gap, duals[0]) - reach[0]) + image // (along_v * along_w),
+        tl.ceil(-_dot(gap, duals[1]) - reach[1]) + image // along_w % along_v,
+        tl.ceil(-_dot(gap, duals[2]) - reach[2]) + image % along_w,
+    )
+    move = _mix(shift, cell[0], cell[1], cell[2])
+    vector = gap[0] + move[0], gap[1] + move[1], gap[2] + move[2]
+    squares = _dot(vector, vector)
+    is_near = (at < count) & (squares < limit) & ((source != target) | (_dot(shift, shift) > 0))
+    return source, shift, tl.where(is_near, squares, INF)
+
+
+@triton.jit
+def _survey(system: tl.tuple, candidates: tl.tuple, bound: tl.tensor) -> tl.tuple:
+    """How many edges have a square of at most `bound`, and the squares on either side of it."""
+    found, done = tl.zeros((), tl.int64), tl.zeros((), tl.int64)
+    below, above = tl.zeros((), tl.float64), tl.full((), INF, tl.float64)
+    while done < candidates[1]:
+        squares = _squares(system, candidates, done)[2]
+        is_within = (squares <= bound) & (squares < INF)
+        found += tl.sum(is_within.to(tl.int32), 0)
+        below = tl.maximum(below, tl.max(tl.where(is_within, squares, 0), 0))
+        above = tl.minimum(above, tl.min(tl.where(is_within, INF, squares), 0))
+        done += LANES
+    return found, below, above
+
+
+@triton.jit
+def _write(
+    system: tl.tuple, candidates: tl.tuple, found: tl.tensor, outs: tl.tuple, size: tl.tensor, bounds: tl.tensor,
+    ties: tl.tensor,
+) -> None:  # fmt: skip
+    target, done, tied = system[1], tl.zeros((), tl.int64), tl.zeros((), tl.int64)
+    while done < candidates[1]:
+        source, shift, squares = _squares(system, candidates, done)
+        if bounds is None:
+            is_near = squares < INF
+        else:
+            bound = tl.load(bounds + target)
+            is_tie = (squares == bound).to(tl.int32)
+            is_near = (squares < bound) | ((is_tie > 0) & (tied + tl.cumsum(is_tie, 0) <= tl.load(ties + target)))
+            tied += tl.sum(is_tie, 0)
+        slot = found + tl.cumsum(is_near.to(tl.int32), 0) - 1
+        tl.store(outs[0] + slot, source, is_near & (slot < size))
+        tl.store(outs[0] + size + slot, target + source * 0, is_near & (slot < size))
+        for axis in tl.static_range(3):
+            tl.store(outs[1] + 3 * slot + axis, shift[axis].to(tl.int64), is_near & (slot < size))
+        found += tl.sum(is_near.to(tl.int32), 0)
+        done += LANES
+
+
+@triton.jit
 def _edges(
     target: tl.tensor, given: tl.tuple, limits: tl.tuple, ends: tl.tensor, outs: tl.tuple, size: tl.tensor,
-    flags: tl.tensor, FILL: tl.constexpr,
+    flags: tl.tensor, FILL: tl.constexpr, cap: tl.tensor, bounds: tl.tensor, ties: tl.tensor,
 ) -> None:  # fmt: skip
     pos, cells, pbc, ptr, N, B = given
     cutoff, images, flat, slack = limits
@@ -95,75 +157,71 @@ def _edges(
     is_solid, is_few = volume > flat * one[0] * two[1] * three[2], size_u * size_v * size_w <= images
     if not FILL:
         tl.store(flags + BAD_PTR, graph, in_order == 0)
-        tl.store(flags + BAD_POS, graph, (tl.abs(own[0]) + tl.abs(own[1]) + tl.abs(own[2]) < INF) == 0)
+        tl.store(
+            flags + BAD_POS, graph, ((tl.abs(own[0]) < FAR) & (tl.abs(own[1]) < FAR) & (tl.abs(own[2]) < FAR)) == 0
+        )
         tl.store(flags + SINGULAR, graph, is_solid == 0)
         tl.store(flags + TOO_MANY, graph, is_solid & (is_few == 0))
     is_fine = in_order & is_solid & is_few
     along_v, along_w = tl.where(is_fine, size_v, 1).to(tl.int32), tl.where(is_fine, size_w, 1).to(tl.int32)
     each = tl.where(is_fine, size_u, 1).to(tl.int32) * along_v * along_w
-    found = tl.load(ends + target - 1, target > 0, 0) if FILL else tl.zeros((), tl.int64)
-    done, count = tl.zeros((), tl.int64), tl.where(is_fine, (last - first) * each, 0)
-    while done < count:
-        at = done + tl.arange(0, LANES)
-        source, image = first + at // each, (at % each).to(tl.int32)
-        other = _vector(pos + 3 * source, at < count)
-        gap = other[0] - own[0], other[1] - own[1], other[2] - own[2]
-        shift = (
-            tl.ceil(-_dot(gap, u) - reach_u) + image // (along_v * along_w),
-            tl.ceil(-_dot(gap, v) - reach_v) + image // along_w % along_v,
-            tl.ceil(-_dot(gap, w) - reach_w) + image % along_w,
-        )
-        move = _mix(shift, a, b, c)
-        vector = gap[0] + move[0], gap[1] + move[1], gap[2] + move[2]
-        is_near = (
-            (at < count) & (_dot(vector, vector) < cutoff * cutoff) & ((source != target) | (_dot(shift, shift) > 0))
-        )
-        if FILL:
-            slot = found + tl.cumsum(is_near.to(tl.int32), 0) - 1
-            tl.store(outs[0] + slot, source, is_near & (slot < size))
-            tl.store(outs[0] + size + slot, target + source * 0, is_near & (slot < size))
-            for axis in tl.static_range(3):
-                tl.store(outs[1] + 3 * slot + axis, shift[axis].to(tl.int64), is_near & (slot < size))
-        found += tl.sum(is_near.to(tl.int32), 0)
-        done += LANES
-    if not FILL:
+    system = pos, target, own, (a, b, c), (u, v, w), (reach_u, reach_v, reach_w), cutoff * cutoff
+    candidates = first, tl.where(is_fine, (last - first) * each, 0), each, along_v, along_w
+    if FILL:
+        _write(system, candidates, tl.load(ends + target - 1, target > 0, 0), outs, size, bounds, ties)
+    else:
+        low = tl.zeros((), tl.float64)
+        found, high, _ = _survey(system, candidates, tl.full((), INF, tl.float64))
+        if bounds is not None:
+            nearer = tl.zeros((), tl.int64)  # than `low`
+            while (found > cap) & (low < high):
+                count, below, above = _survey(system, candidates, between(low, high))
+                is_enough = count >= cap
+                low, high = tl.where(is_enough, low, above), tl.where(is_enough, below, high)
+                found, nearer = tl.where(is_enough, count, found), tl.where(is_enough, nearer, count)
+            tl.store(bounds + target, high)
+            tl.store(ties + target, tl.where(found > cap, cap - nearer, found))
+            found = tl.minimum(found, cap)
         tl.store(ends + target, found)
 
 
-@triton.jit(do_not_specialize=["N", "B", "cutoff", "images", "flat", "slack", "size"])
+@triton.jit(do_not_specialize=["N", "B", "cutoff", "images", "flat", "slack", "size", "cap"])
 def periodic_kernel(
     pos: tl.tensor, cells: tl.tensor, pbc: tl.tensor, ptr: tl.tensor, N: tl.tensor, B: tl.tensor,
     cutoff: tl.tensor, images: tl.tensor, flat: tl.tensor, slack: tl.tensor, flags: tl.tensor, ends: tl.tensor,
     index: tl.tensor, shifts: tl.tensor, mask: tl.tensor, size: tl.tensor, FILL: tl.constexpr,
+    PADDED: tl.constexpr = False, cap: tl.tensor = 0, bounds: tl.tensor = None, ties: tl.tensor = None,
 ) -> None:  # fmt: skip
-    """The programs after the N-th fill the spare edges."""
+    """The programs after the N-th fill the spare edges. With PADDED, the atoms past the last offset have no edges.
+
+    With `bounds` and `ties` [N], a target keeps its `cap` nearest. The first launch leaves there the square of the
+    farthest, and how many may be just that far.
+    """
     program, outs = tl.program_id(0).to(tl.int64), (index, shifts, mask)
-    if program < N:
+    atoms = tl.minimum(tl.load(ptr + B), N) if PADDED else N
+    if program < atoms:
         limits = from_bits(cutoff), from_bits(images), from_bits(flat), from_bits(slack)
-        _edges(program, (pos, cells, pbc, ptr, N, B), limits, ends, outs, size, flags, FILL)
+        _edges(program, (pos, cells, pbc, ptr, atoms, B), limits, ends, outs, size, flags, FILL, cap, bounds, ties)
     elif FILL:
-        _pad(program - N, N, ends, outs, size, flags)
+        if program >= N:
+            _pad(program - N, N, ends, outs, size, flags)
+    else:
+        tl.store(ends + program, 0)
 
 
 def search(
-    pos: Tensor, cell: Tensor, pbc: Tensor, ptr: Tensor, limits: tuple[float, ...], size: int | None, flags: Tensor
-) -> tuple[Tensor, Tensor, Tensor]:
-    """The edges, their shifts and their mask, of the length `size` if that is given."""
-    ends = ptr.new_empty(len(pos))
-    shared = (
-        pos.contiguous(),
-        cell.contiguous(),
-        pbc.contiguous(),
-        ptr,
-        len(pos),
-        len(cell),
-        *map(as_bits, limits),
-        flags,
-    )
+    pos: Tensor, cell: Tensor, pbc: Tensor, ptr: Tensor, limits: tuple[float, ...], cap: int | None,
+    size: int | None, flags: Tensor, is_padded: bool = False,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:  # fmt: skip
+    """The edges, their shifts and their mask, of the length `size` if that is given; and each atom's last edge + 1."""
+    ends, pbc = ptr.new_empty(len(pos)), pbc.contiguous()
+    shared = pos.contiguous(), cell.contiguous(), pbc, ptr, len(pos), len(cell), *map(as_bits, limits), flags
+    capping = () if cap is None else (cap, pos.new_empty(len(pos), dtype=torch.float64), torch.empty_like(ends))
     with torch.cuda.device_of(pos):
-        periodic_kernel[(len(pos),)](*shared, ends, ends, ends, shared[2], 0, False)
+        periodic_kernel[(len(pos),)](*shared, ends, ends, ends, pbc, 0, False, is_padded, *capping, **UNFUSED)
         ends = ends.cumsum(0)
         size = int(ends[-1]) if size is None else size
         outs = ptr.new_empty(2, size), ptr.new_empty(size, 3), pbc.new_empty(size)
-        periodic_kernel[(len(pos) + size // LANES.value + 1,)](*shared, ends, *outs, size, True)
-    return outs
+        programs = len(pos) + size // LANES.value + 1
+        periodic_kernel[(programs,)](*shared, ends, *outs, size, True, is_padded, *capping, **UNFUSED)
+    return *outs, ends

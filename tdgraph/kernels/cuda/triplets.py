@@ -38,11 +38,19 @@ def triplets_kernel(
         tl.store(ends + ji, found)
 
 
-def triplets(index: Tensor, shifts: Tensor, order: Tensor, ptr: Tensor) -> Tensor:
+def triplets(index: Tensor, shifts: Tensor, order: Tensor, ptr: Tensor, out: Tensor | None) -> Tensor:
+    """It leaves `out` alone."""
+    return padded_triplets(index, shifts, order, ptr, None)[0]
+
+
+def padded_triplets(
+    index: Tensor, shifts: Tensor, order: Tensor, ptr: Tensor, capacity: int | None
+) -> tuple[Tensor, Tensor]:
+    """The first `capacity` paths, or all; and the running sum of each edge's paths."""
     shared, ends = (index, shifts, order, ptr, *shifts.shape), torch.empty_like(order)
     with torch.cuda.device_of(index):
         triplets_kernel[(len(order),)](*shared, ends, ends, 0, False, num_warps=1)
         ends = ends.cumsum(0)
-        out = ends.new_empty(5, int(ends[-1]))
+        out = ends.new_empty(5, int(ends[-1])) if capacity is None else ends.new_zeros(5, capacity)
         triplets_kernel[(len(order),)](*shared, ends, out, out.shape[1], True, num_warps=1)
-    return out
+    return out, ends
