@@ -62,7 +62,7 @@ def _on_kernel(norm: Any, x: Any, relu: bool) -> Tensor | None:
     if x.dim() != 2 or x.shape[0] < 2 or x.numel() < LEAST_VALUES or x.dtype not in (torch.float32, torch.float64):
         return None
     momentum, eps, tracks = norm.momentum, norm.eps, norm.track_running_stats
-    if type(momentum) not in (float, int) or type(eps) is not float or eps <= 0:
+    if not isinstance(momentum, (float, int)) or type(eps) is not float or eps <= 0:
         return None
     running = (norm.running_mean, norm.running_var) if tracks else (None, None)
     vectors, row = (*running, norm.weight, norm.bias), x.shape[1:]

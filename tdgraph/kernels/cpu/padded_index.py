@@ -31,7 +31,7 @@ def _make_safe(
         else:
             entry = np.int64(entries[at * index[1]])
             entry += size if wraps and entry < 0 else 0
-            is_bad |= (entry < 0) | (entry >= size)
+            is_bad |= bool((entry < 0) | (entry >= size))
             out[at] = min(max(entry, 0), rows - 1)
         spare = spare + 1 if spare + 1 < rows else first
     return is_bad
