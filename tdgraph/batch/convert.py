@@ -10,7 +10,8 @@ from typing import Any
 from torch.utils.data import ConcatDataset, Subset
 
 from tdgraph.batch.core import Core
-from tdgraph.packed.field import Fields, IfPresent, with_defaults
+from tdgraph.packed.field import Fields, IfPresent, check_declarations, has_fills, with_defaults
+from tdgraph.packed.fill import filled_alike
 from tdgraph.packed.join import cat
 from tdgraph.packed.model import Packed
 from tdgraph.pyg import read
@@ -60,6 +61,14 @@ def read_any(given: Any, fields: Fields | None) -> tuple[Packed, bool]:
     return packed.with_infos(infos_of(given) or packed.schema.infos), single
 
 
+def read_all(given: Any, fields: Fields | None) -> tuple[Packed, bool]:
+    """As `read_any`, where no further graphs will come, so that one of these must have each declared field."""
+    packed, single = read_any(given, fields)
+    if has_fills(fields) and len(packed):
+        check_declarations(fields, packed.schema.roles, are_all=True)
+    return packed, single
+
+
 def _read(given: Any, fields: Fields | None) -> tuple[Packed, bool]:
     if isinstance(given, Core):
         return read.redeclare(given._current(), fields), given._single
@@ -80,7 +89,7 @@ def _read(given: Any, fields: Fields | None) -> tuple[Packed, bool]:
     samples = list(read.samples(given))
     if not any(issubclass(kind, (Core, read.Batch)) for kind in set(map(type, samples))):
         return read.read(samples, fields), False
-    return cat([read_any(sample, fields)[0] for sample in samples]), False
+    return cat(filled_alike([read_any(sample, fields)[0] for sample in samples], fields)), False
 
 
 def _transformed(packed: Packed, dataset: Any, fields: Fields | None) -> Packed:

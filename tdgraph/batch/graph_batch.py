@@ -13,7 +13,7 @@ from tensordict import TensorClass
 from torch import Tensor
 
 from tdgraph import ops
-from tdgraph.batch.convert import read_any
+from tdgraph.batch.convert import read_all
 from tdgraph.batch.inherited import refusal, refuse_the_rest
 from tdgraph.batch.tensordict_view import ENTRIES
 from tdgraph.batch.tensorlike import TensorLike
@@ -67,7 +67,7 @@ class GraphBatch(TensorLike, TensorClass, metaclass=KeepsOverrides, entries=ENTR
                 The fields of a `Batch` and of a whole `InMemoryDataset` are shared, not copied.
             fields: declared roles, by field name.
         """
-        batch = cls._of(*read_any(source, fields))
+        batch = cls._of(*read_all(source, fields))
         _warn_of_hidden_fields(batch)
         return batch
 
@@ -381,6 +381,6 @@ def _expect_rows(values: Any, rows: int, set_key: SetKey, name: str = "values") 
 
 def collate(samples: Iterable[Any], fields: Fields | None = None) -> GraphBatch:
     """A batch of `samples`, each a graph or a batch of any kind that `from_pyg` takes. It is a `collate_fn`."""
-    batch = GraphBatch._of(read_any(samples, fields)[0])
+    batch = GraphBatch._of(read_all(samples, fields)[0])
     _warn_of_hidden_fields(batch)
     return batch

@@ -28,7 +28,7 @@ from tdgraph.disk.info import merged
 from tdgraph.disk.manifest import folder_of
 from tdgraph.internals import pyg
 from tdgraph.internals.torch import ordinary_tensors
-from tdgraph.packed.field import Fields, declarations
+from tdgraph.packed.field import Field, Fields, declarations
 from tdgraph.packed.join import cat
 from tdgraph.packed.keys import Item, Key
 from tdgraph.packed.model import Packed
@@ -40,13 +40,17 @@ from tdgraph.pyg.read import overrides
 from tdgraph.pyg.write import to_graphs
 
 Path = str | os.PathLike[str]
+_OWN_ATTRIBUTES = ("info", "transform", "pre_transform", "pre_filter", "root", "log", "force_reload")
 
 
 class _Writes:
-    """Counts `put` in this process, and in memory that forked ones share. So a worker can tell that it is stale."""
+    """Counts writes in this process, and in memory that forked ones share. So a worker can tell that it is stale."""
 
     def __init__(self) -> None:
         self.own, self.shared = 0, memoryview(mmap.mmap(-1, 8)).cast("q")
+
+    def count(self) -> None:
+        self.own = self.shared[0] = self.own + 1
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _Writes, ()
@@ -131,7 +135,63 @@ class GraphDataset(Stored, Dataset):  # type: ignore[misc]
     def _put(self, ids: Any, key: Key, values: Tensor) -> None:
         ids = checked_ids(ids, len(self))
         if not put(stored_parts(self), self._numbers(ids), ids, key, values):
-            self._writes.own = self._writes.shared[0] = self._writes.own + 1
+            self._writes.count()
+
+    def set_field(self, name: Any, values: Any, level: str | Field | None = None) -> None:
+        """Add or replace a field, in memory; None deletes it. `dataset.name = values` does the same.
+
+        Data sets that were taken from this one, or that it was taken from, keep the fields that they have.
+
+        Args:
+            values: those of all its graphs, in its order and before its transform, as `GraphBatch.set_field` takes
+                them. A tensor or an array is copied.
+            level: "node", "edge", "graph" or a `Field`. Without it, the field joins the one set with as many rows.
+        """
+        with ordinary_tensors():
+            if isinstance(values, np.ndarray) and values.dtype.kind in "biufc":
+                values = torch.from_numpy(np.ascontiguousarray(values).copy())
+            if isinstance(values, Tensor):
+                values = values.detach().to(self._parts[0]._current().device, copy=True)
+            parts = self._shared_with(name, values, level)
+            if parts is None:
+                parts = [self._edited(None, name, values, level)]
+                pyg.set_indices(self, None)
+        writes = self._writes
+        self._hold(parts)
+        self._writes = writes
+        writes.count()
+        if name not in _OWN_ATTRIBUTES and not str(name).startswith("_"):
+            self.__dict__.pop(name, None)  # it would hide the field
+
+    def _edited(self, only: str | None, name: Any, values: Any, level: str | Field | None) -> Packed:
+        graphs = GraphBatch._of(self._joined(only))
+        graphs.set_field(name, values, level)
+        return graphs._current()
+
+    def _shared_with(self, name: Any, values: Any, level: str | Field | None) -> list[Packed] | None:
+        """Its parts with this field, and with no copy of the others, which may be on disk. None if that cannot be."""
+        numbers = positions(self.indices())
+        order = numbers.argsort()
+        if not (isinstance(values, Tensor) and np.array_equal(numbers[order], np.arange(self.len()))):
+            return None
+        key, parts = self._parts[0]._key(name), stored_parts(self)
+        roles = parts[0].schema.roles
+        if "index" in key[1] or (key in roles and roles[key].points_to) or getattr(level, "points_to", None):
+            return None
+        if any(other[:2] == key and other != key for other in roles):
+            return None
+        edited = self._edited(key[1], name, values, level)
+        role = edited.schema.roles[key]
+        if role.points_to or role.set not in parts[0].segments:
+            return None
+        lengths = [part.lengths(role.set) for part in parts]
+        if not np.array_equal(edited.lengths(role.set)[order], np.concatenate(lengths)):
+            return None
+        edited = edited if np.array_equal(numbers, numbers[order]) else select(edited, order)
+        return [
+            part.updated({key: role}, {key: narrow(edited, first, first + len(part)).columns[key]})
+            for part, first in zip(parts, self._firsts)
+        ]
 
     def len(self) -> int:
         """The number of stored graphs, of which `indices()` are in use."""
@@ -141,7 +201,8 @@ class GraphDataset(Stored, Dataset):  # type: ignore[misc]
         """The stored graph `idx`, before the transform."""
         if self._writes.own != self._writes.shared[0]:
             raise RuntimeError(
-                "put() has changed the data set since this worker started. Use tdgraph's DataLoader, or no workers."
+                "set_field() or put() has changed the data set since this worker started. Use tdgraph's DataLoader, "
+                "or no workers."
             )
         idx = range(self.len())[idx]
         part = bisect.bisect_right(self._firsts, idx) - 1
@@ -172,9 +233,12 @@ class GraphDataset(Stored, Dataset):  # type: ignore[misc]
         with ordinary_tensors():
             return self._writable((None, name), self._field((None, name)))
 
+    def _joined(self, only: str | None) -> Packed:
+        runs = list(self._runs(max(len(self), 1), only))
+        return runs[0] if len(runs) == 1 else cat(runs)
+
     def _field(self, key: Key) -> Any:
-        runs = list(self._runs(max(len(self), 1), key[1]))
-        value = GraphBatch._of(runs[0] if len(runs) == 1 else cat(runs))[key[1]]
+        value = GraphBatch._of(self._joined(key[1]))[key[1]]
         for step in key[2:]:
             value = value[step.position if isinstance(step, Item) else step]
         return value
@@ -203,12 +267,20 @@ class GraphDataset(Stored, Dataset):  # type: ignore[misc]
         return rebuilt
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if "_parts" not in vars(self) or name in vars(self) or name not in self._parts[0]:
+        """An array with rows, or a list with a value for each graph, is a field. Anything else is an attribute."""
+        if name.startswith("_") or name in _OWN_ATTRIBUTES or hasattr(type(self), name) or "_parts" not in vars(self):
             super().__setattr__(name, value)
-        elif not self._is_own_field((None, name), value):  # `dataset.y -= 1` writes in place, and then assigns
-            raise AttributeError(
-                f"{name!r} is a field of the graphs. Overwrite it with dataset.{name}[:] = values, or with put()."
-            )
+        elif name in self._parts[0]:
+            if not self._is_own_field((None, name), value):  # `dataset.y -= 1` writes in place, and then assigns
+                self.set_field(name, value)
+        elif value.ndim if isinstance(value, (Tensor, np.ndarray)) else type(value) is list and len(value) == len(self):
+            try:
+                self.set_field(name, value)
+            except ValueError as error:
+                advice = f"For a value of the whole set, write dataset.info[{name!r}] = ..."
+                raise ValueError(f"{str(error).rstrip('.')}. {advice}") from None
+        else:
+            super().__setattr__(name, value)
 
     def _is_own_field(self, key: Key, value: Any) -> bool:
         if isinstance(value, FieldCopy):

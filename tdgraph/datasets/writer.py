@@ -33,7 +33,7 @@ from tdgraph.packed.keys import NODE
 from tdgraph.packed.model import Packed
 from tdgraph.packed.select import narrow
 from tdgraph.pyg import read
-from tdgraph.pyg.read_graphs import as_graph, read_graphs
+from tdgraph.pyg.read_graphs import as_graph, read_graphs, refuse_chemistry
 
 PIECE_BYTES, PIECE_GRAPHS = 1 << 25, 1024  # what separate graphs are packed up to before they are written
 RUN = 1 << 16  # graphs that are already packed are written in runs of this many
@@ -135,6 +135,7 @@ class DatasetWriter:
             raise ValueError(f"on_error is {on_error!r}; it must be 'raise' or 'skip'")
         if operator.index(num_workers) < 0 or not (convert is None or callable(convert)):
             raise ValueError("convert must be a function, and num_workers at least 0")
+        refuse_chemistry(source, "The source")
         has_rows = convert is not None or num_workers > 0 or on_error == "skip"
         if has_rows and (
             isinstance(source, (str, bytes, os.PathLike, Mapping, Data, HeteroData)) or hasattr(source, "itertuples")
@@ -180,7 +181,7 @@ class DatasetWriter:
         self._gather_info(piece.schema.infos)
         if not piece.schema.heterogeneous and len(piece):
             check_declarations(self._fields, piece.schema.roles)
-        self._transaction.add(piece)
+        self._transaction.add(piece, self._fields)
 
     def _add_rows(self, pieces: Generator[Piece, None, None], on_error: str, bar: Any) -> None:
         before, misfits, empty = len(self.skipped), len(self._misfits), 0
@@ -308,7 +309,7 @@ class DatasetWriter:
             if self._transaction.written is None:
                 self._transaction.add(read_graphs([]))
             elif len(self):
-                check_declarations(self._fields, self._transaction.written.manifest.schema.roles)
+                check_declarations(self._fields, self._transaction.written.manifest.schema.roles, are_all=True)
         except BaseException:
             self._abort()
             raise

@@ -22,6 +22,8 @@ from tdgraph.disk.files import Array
 from tdgraph.disk.manifest import Manifest
 from tdgraph.disk.values import to_lines
 from tdgraph.ops.segments import Segments, offsets_of
+from tdgraph.packed.field import Fields, has_fills
+from tdgraph.packed.fill import fill_of, fillable, filled, rows_like
 from tdgraph.packed.join import has_exact_numbers, reconcile
 from tdgraph.packed.keys import GRAPH, NOTES, Key, SetKey, field_name
 from tdgraph.packed.kinds import objects
@@ -62,8 +64,8 @@ def sizes_of(packed: Packed) -> Sizes:
     return {key: packed.lengths(key) for key in packed.segments}
 
 
-def append(folder: Path, written: Written | None, part: Packed) -> Written:
-    """Write `part` after the graphs of `written`."""
+def append(folder: Path, written: Written | None, part: Packed, fields: Fields | None = None) -> Written:
+    """Write `part` after the graphs of `written`. Of `fields`, only each `fill` matters."""
     if written is not None and not len(part):
         return written
     if written is None or not len(written.manifest):
@@ -71,8 +73,11 @@ def append(folder: Path, written: Written | None, part: Packed) -> Written:
         saved = Manifest(part.schema, part.schema.data_class.__name__, False, sets, {}, {})
         earlier = {key: np.zeros(0, np.int64) for key in part.segments}
     else:
+        _check_declarations(written.manifest, part)
+        if has_fills(fields):
+            written = _filled_earlier(folder, written, part, fields)
+            part = filled(part, [_stand_in(written, part)], fields)
         saved = written.manifest
-        _check_declarations(saved, part)
         stand_in, part = reconcile([_stand_in(written, part), part], [0, len(saved)])
         earlier = sizes_of(stand_in)
         sets = _renamed_sets(folder, written, earlier)
@@ -102,6 +107,27 @@ def _check_declarations(saved: Manifest, part: Packed) -> None:
                     f"{field_name(key)} is declared for graph {len(saved)} in another way than it was guessed for the "
                     f"earlier ones. To declare it for all, write the data set anew with fields=."
                 )
+
+
+def _filled_earlier(folder: Path, written: Written, part: Packed, fields: Fields | None) -> Written:
+    """`written` with the fields that have a `fill` and that `part` is the first to bring."""
+    saved, known = written.manifest, dict(written.witnesses)
+    roles = fillable(_stand_in(written, part), part, fields)
+    sets, values, lines = dict(saved.sets), dict(saved.values), dict(saved.lines)
+    for key, role in roles.items():
+        for set_key in {role.set, *role.points_to} - sets.keys():
+            sets[set_key] = files.extend_offsets(folder, files.create_offsets(folder), np.zeros(len(saved), np.int64))
+            known[set_key] = np.zeros_like(known[GRAPH])
+        fill, count = fill_of(fields, key), sets[role.set].total or 0
+        if role.kind.is_tensor:
+            row = rows_like(key, role.kind.save(key, part.columns[key], role.dim), 0, 1, fill)
+            empty = files.create(folder, row.dtype, tuple(row.shape[1:]))
+            values[key] = files.extend(folder, empty, row.expand(count, *row.shape[1:]))
+        else:
+            text = files.create(folder, torch.uint8), files.create_offsets(folder)
+            values[key], lines[key] = _append_lines(folder, *text, key, np.broadcast_to(objects([fill]), count))
+    schema = saved.schema.with_roles(saved.schema.roles | roles)
+    return Written(dataclasses.replace(saved, schema=schema, sets=sets, values=values, lines=lines), known)
 
 
 def _stand_in(written: Written, part: Packed) -> Packed:

@@ -21,6 +21,7 @@ from tdgraph.disk.info import encode_info, merged
 from tdgraph.disk.manifest import Manifest
 from tdgraph.disk.read import map_all
 from tdgraph.disk.values import encode
+from tdgraph.packed.field import Fields
 from tdgraph.packed.keys import field_name
 from tdgraph.packed.model import Packed
 
@@ -112,13 +113,13 @@ class Transaction:
         self.written = written
         self._sweep()
 
-    def add(self, part: Packed) -> None:
+    def add(self, part: Packed, fields: Fields | None = None) -> None:
         for key in part.schema.roles:
             try:
                 encode(key)
             except TypeError as error:
                 raise TypeError(f"The name of {field_name(key)} holds {error}, which only pickle could save") from None
-        self.written = append(self.folder, self.written, part)
+        self.written = append(self.folder, self.written, part, fields)
 
     def commit(self, single: bool = False) -> None:
         assert self.written is not None

@@ -17,10 +17,11 @@ from tdgraph.batch import GraphBatch
 from tdgraph.batch.convert import read_any
 from tdgraph.internals import pyg
 from tdgraph.loading import ids
+from tdgraph.loading.fills import Filler
 from tdgraph.loading.packed_batch import PackedBatch
 from tdgraph.loading.transformed import Group, Untransformed
 from tdgraph.ops.segments import send
-from tdgraph.packed.field import Fields
+from tdgraph.packed.field import Fields, has_fills
 from tdgraph.packed.indices import check_indices, named_indices, shift_all
 from tdgraph.packed.keys import Store
 from tdgraph.packed.model import Flat, Packed, Schema
@@ -67,9 +68,11 @@ class Collater:
         has_steps: `deliver` will be given transforms, so padding and shifting wait for those.
         with_ids: the loader's argument.
         levels: what earlier batches of separate graphs have shown, for one whose own sizes do not tell.
+        filler: only if a field has a `fill`.
     """
 
     has_device = has_steps = with_ids = False
+    filler: Filler | None = None
 
     def __init__(
         self,
@@ -84,6 +87,12 @@ class Collater:
         self._by_pyg = PygCollater(None, list(follow), list(exclude))
         self._writer: BatchWriter | None = None
         self._followed: set[str] | None = set()  # the names seen in the first batch; then None
+        self.serve(None)
+
+    def serve(self, dataset: Any) -> None:
+        """Say where the samples come from, and forget the shapes of the earlier ones."""
+        if self.fields and has_fills(self.fields):
+            self.filler = Filler(self.fields, dataset)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state, _writer=None, levels={})
@@ -138,6 +147,8 @@ class Collater:
                 raise
             check_indices(packed, numbers=numbers)
             packed = learn(packed, self.levels)
+        if self.filler is not None:
+            packed = self.filler(packed)
         if self.has_steps:
             whole = range(len(packed))
             given = numbers if numbers is not None and len(numbers) == len(packed) else whole
@@ -150,6 +161,8 @@ class Collater:
 
     def _transformed(self, batch: Untransformed, device: torch.device | None, steps: Sequence[Any]) -> PackedBatch:
         packed = batch.transform(device, self.fields, self.exclude)
+        if self.filler is not None:
+            packed = self.filler(packed)
         if steps:
             with numbered(batch.numbers):
                 packed = run_steps(packed, steps).with_unseen(())

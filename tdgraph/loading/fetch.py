@@ -81,6 +81,8 @@ class Fetcher:
 
     def choose_path(self) -> None:
         self.gather, self.has_batch_steps = None, False
+        if isinstance(self.collate, Collater):
+            self.collate.serve(self.dataset)
         if self.resolver is not None and isinstance(self.collate, Collater):
             self.has_batch_steps = any(map(has_batch_steps, unwrapped(self.dataset)))
             with contextlib.suppress(NotPacked):

@@ -101,6 +101,7 @@ class DataLoader(TorchLoader):  # type: ignore[type-arg]
         dataset, collate_fn = original(dataset), original(kwargs.pop("collate_fn", None))
         if collate_fn is None or type(collate_fn) in (Collater, PygCollater):
             collate_fn = self._collater
+            collate_fn.serve(dataset)
         elif output != "pyg" or fields or pad_to is not None or follow_batch or exclude_keys:
             raise ValueError("With a collate_fn, follow_batch, exclude_keys, output, fields and pad_to have no effect")
         super().__init__(dataset, batch_size, shuffle, collate_fn=collate_fn, **kwargs)

@@ -17,7 +17,8 @@ from torch_geometric.data import OnDiskDataset
 from tdgraph.batch import GraphBatch
 from tdgraph.datasets.graph_dataset import GraphDataset, stored_parts
 from tdgraph.internals import pyg
-from tdgraph.packed.field import Fields, IfPresent
+from tdgraph.packed.field import Fields, IfPresent, check_declarations, has_fills
+from tdgraph.packed.fill import filled_alike
 from tdgraph.packed.indices import check_indices
 from tdgraph.packed.join import reconcile
 from tdgraph.packed.model import Packed
@@ -146,6 +147,9 @@ def _look_at(
 
 def _parts(found: list[Packed | Storage], fields: Fields | None, exclude: Collection[str]) -> list[Packed]:
     parts = [each.packed if isinstance(each, Storage) else as_asked(each, fields, exclude) for each in found]
+    parts = filled_alike(parts, fields)
+    if has_fills(fields) and any(map(len, parts)):
+        check_declarations(fields, {key for part in parts for key in part.schema.roles}, are_all=True)
     if len({(part.schema.data_class, tuple(part.schema.roles)) for part in parts if len(part)}) > 1:
         raise NotPacked("the joined data sets differ in their class of graphs or in their fields")
     try:
@@ -259,12 +263,14 @@ def transform_of(dataset: Any) -> Any:
 
 
 def stamp_of(dataset: Any, resolver: Resolver | None) -> Stamp:
-    """Of a data set that is not packed, it covers the length, the transform, `put` and the members of a list."""
+    """Of a data set that is not packed, it covers the length, the transform, writes and the members of a list."""
     if resolver is not None:
         with contextlib.suppress(NotPacked):
             return resolver(dataset).stamp
     things = dataset if type(dataset) is list else [transform_of(each) for each in unwrapped(dataset)]
-    return Stamp(things, [len(dataset) if hasattr(dataset, "__len__") else None, *map(versions, writable(dataset))])
+    edits = [part._writes.own for part in unwrapped(dataset) if isinstance(part, GraphDataset)]
+    size = len(dataset) if hasattr(dataset, "__len__") else None
+    return Stamp(things, [size, edits, *map(versions, writable(dataset))])
 
 
 def writable(dataset: Any) -> list[Packed]:

@@ -14,6 +14,7 @@ from tdgraph.internals import pyg
 from tdgraph.loading.packed_batch import PackedBatch
 from tdgraph.loading.sources import as_asked, fetch_samples, locate, transform_of
 from tdgraph.packed.field import Fields, IfPresent
+from tdgraph.packed.fill import filled_alike
 from tdgraph.packed.indices import check_indices
 from tdgraph.packed.join import cat
 from tdgraph.packed.keys import SetKey
@@ -67,7 +68,7 @@ class Untransformed:
             parts.append(as_asked(packed, fields, exclude) if fields or exclude else packed.with_unseen(()))
         packed = parts[0]
         if len(parts) > 1:
-            joined = cat(parts, [int(self.numbers[group.places[0]]) for group in self.groups])
+            joined = cat(filled_alike(parts, fields), [int(self.numbers[group.places[0]]) for group in self.groups])
             packed = select(joined, np.concatenate([group.places for group in self.groups]).argsort())
         self.totals = {key: rows.total for key, rows in packed.segments.items()}
         return packed

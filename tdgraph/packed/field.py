@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import dataclasses
+import numbers
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -21,6 +23,8 @@ class Field:
             type. A pair of those gives one for each row of a [2, n] index. Negative values, such as -1 for "none",
             are never shifted.
         dim: the dimension that has one entry for each member of `level`.
+        fill: a graph that lacks the field gets rows of this value, such as NaN, in the shape and type that the other
+            graphs have. It holds for the call that it is given to: it is no part of the role, and is not saved.
 
     Example:
         >>> import torch
@@ -34,6 +38,7 @@ class Field:
     level: str
     points_to: str | tuple[Any, ...] | None = None
     dim: int = 0
+    fill: Any = dataclasses.field(default=None, compare=False)
 
     def __post_init__(self) -> None:
         if not isinstance(self.level, str) or not self.level:
@@ -42,6 +47,10 @@ class Field:
             raise TypeError(f"points_to must be the name of a set or a tuple of them, not {self.points_to!r}")
         if not isinstance(self.dim, int):
             raise TypeError(f"dim must be an int, not {self.dim!r}")
+        if not isinstance(self.fill, (numbers.Number, str, type(None))):
+            raise TypeError(f"fill must be a number or a string, not {self.fill!r}")
+        if self.points_to and self.fill is not None and not (isinstance(self.fill, int) and self.fill < 0):
+            raise ValueError(f"The fill of an index must be a negative int, which points nowhere, not {self.fill!r}")
 
 
 Fields = Mapping[Any, Field]
@@ -72,8 +81,22 @@ def unless_restated(key: Key, field: Field | None) -> Field | None:
     return None if restated else field
 
 
-def check_declarations(fields: Fields | None, keys: Iterable[Key]) -> None:
-    """Raise unless each entry of `fields` is a `Field` for one of `keys`."""
+def has_fills(fields: Fields | None) -> bool:
+    return any(getattr(field, "fill", None) is not None for field in fields.values()) if fields else False
+
+
+def unfilled(fields: Fields, keys: Iterable[Key]) -> list[Any]:
+    """The names in `fields` that have a `fill`, and stand for none of `keys`."""
+    known = {name for key in keys for name in _spellings(key)}
+    return [name for name, field in fields.items() if field.fill is not None and name not in known]
+
+
+def check_declarations(fields: Fields | None, keys: Iterable[Key], *, are_all: bool = False) -> None:
+    """Raise unless each entry of `fields` is a `Field` for one of `keys`.
+
+    Args:
+        are_all: no further graphs will come, which might have a field with a `fill`.
+    """
     if not fields:
         return
     for name, field in fields.items():
@@ -81,7 +104,7 @@ def check_declarations(fields: Fields | None, keys: Iterable[Key]) -> None:
             raise TypeError(f"fields[{name!r}] must be a Field, such as Field('node'), not {field!r}")
     keys = list(keys)
     known = {name for key in keys for name in _spellings(key)}
-    unknown = [name for name in fields if name not in known]
+    unknown = [name for name, field in fields.items() if name not in known and (are_all or field.fill is None)]
     if unknown and not isinstance(fields, IfPresent):
         names = ", ".join(dict.fromkeys(field_name(key[:2]) for key in keys))
         raise ValueError(f"fields= names {', '.join(map(repr, unknown))}, but the graphs' fields are {names}")

@@ -10,6 +10,7 @@ import numpy as np
 from torch import Tensor
 
 from tdgraph.ops.segments import Segments, offsets_of
+from tdgraph.packed.fill import missing_field
 from tdgraph.packed.indices import check_indices
 from tdgraph.packed.keys import GRAPH, NOTES, Key, SetKey, field_name, own_set
 from tdgraph.packed.kinds import FIELD_NOTES, NUMBERS, ROWS, SPARSE, objects
@@ -155,5 +156,5 @@ def _stand_in(key: Key, part: Packed, model: Any, role: Role, number: int, other
     """The column of a part that lacks the field, which it may only if it has nothing of that type."""
     store = key[0]
     if store is None or _part_lengths(part, own_set(store)).any() or not role.kind.is_optional:
-        raise ValueError(f"{field_name(key)} is missing in graph {number}, but graph {other} has it")
+        raise missing_field(key, number, other)
     return role.kind.blank(model, role.dim, 0 if role.kind.is_tensor else len(part))

@@ -30,7 +30,8 @@ def levels_of(schema: Schema) -> Levels:
     levels: Levels = {}
     for key, role in schema.roles.items():
         if role.declared:
-            levels[key] = role.set, True, tuple(vars(as_field(key, role)).values())
+            field = as_field(key, role)
+            levels[key] = role.set, True, (field.level, field.points_to, field.dim)
         elif key[1] in _TOLD_BY_NAME or role.points_to or role.alternatives or (key == LABEL and role.set == GRAPH):
             continue
         elif role.kind is ROWS:

@@ -24,7 +24,7 @@ from tdgraph.pyg import levels
 from tdgraph.pyg.assemble import assemble
 from tdgraph.pyg.chains import split_chain
 from tdgraph.pyg.read_batch import checked_lengths, read_batch
-from tdgraph.pyg.read_graphs import as_graph, read_graphs
+from tdgraph.pyg.read_graphs import as_graph, read_graphs, refuse_chemistry
 from tdgraph.pyg.read_storage import Storage
 from tdgraph.pyg.snapshot import snapshot
 
@@ -82,6 +82,7 @@ def samples(source: Any) -> Iterator[Any]:
     """The items of a data set or of an iterable, each with the values that it had when it was fetched."""
     if isinstance(source, Dataset) and not isinstance(source, IterableDataset):
         return (_snapshot_sample(source[at]) for at in range(len(source)))  # type: ignore[arg-type]
+    refuse_chemistry(source, "The source")
     if isinstance(source, (str, Tensor)) or not isinstance(source, Iterable):
         raise TypeError(
             f"Expected Data, HeteroData, a Batch, a data set or a sequence of graphs, not {type(source).__name__}"

@@ -13,8 +13,9 @@ from torch_geometric.data import Data, HeteroData
 from torch_geometric.data.data import BaseData
 
 from tdgraph.internals import pyg
-from tdgraph.packed.field import Fields, check_declarations, declared, with_defaults
-from tdgraph.packed.keys import NOTES, Item, Key, Store, field_name, own_set, rule_name
+from tdgraph.packed.field import Fields, check_declarations, declared, has_fills, level_set, with_defaults
+from tdgraph.packed.fill import cannot_fill, fill_of, missing_field, rows_like
+from tdgraph.packed.keys import GRAPH, NOTES, Item, Key, SetKey, Store, field_name, own_set, rule_name
 from tdgraph.packed.kinds import (
     FIELD_NOTES,
     NODE_COUNT,
@@ -27,10 +28,22 @@ from tdgraph.packed.kinds import (
     wrapper_notes,
 )
 from tdgraph.packed.model import Packed, Role
-from tdgraph.packed.roles import Draft, Lengths, node_anchor
+from tdgraph.packed.roles import Draft, Lengths, named_set, node_anchor
 from tdgraph.packed.tensors import concatenate, refuse_rounding, rows_of
 from tdgraph.pyg import levels, rules
 from tdgraph.pyg.assemble import assemble, declares_nodes
+
+_READERS = {
+    ("ase", "Atoms"): "an ASE Atoms. Make graphs of such with tdgraph.io.read_structures(atoms).",
+    ("rdkit", "Mol"): "an RDKit Mol. Read its file with tdgraph.io.read_molecules(path), or call PyG's from_rdmol.",
+}
+
+
+def refuse_chemistry(value: Any, called: str) -> None:
+    """Raise for an object of ASE or RDKit. They are known by name, so that neither library is imported."""
+    for kind in type(value).__mro__:
+        if advice := _READERS.get((kind.__module__.partition(".")[0], kind.__name__)):
+            raise TypeError(f"{called} is {advice}")
 
 
 def as_graph(sample: Any, number: int) -> Any:
@@ -39,6 +52,7 @@ def as_graph(sample: Any, number: int) -> Any:
         return sample
     if isinstance(sample, BaseData):
         raise TypeError(f"graph {number} is a {type(sample).__name__}; only Data and HeteroData can be packed")
+    refuse_chemistry(sample, f"graph {number}")
     fields = sample if isinstance(sample, Mapping) or not hasattr(sample, "to_dict") else sample.to_dict()
     if not isinstance(fields, Mapping):
         raise TypeError(
@@ -132,7 +146,7 @@ class Reader:
             having = [at for at in having if mappings[at]]
             mappings = [mappings[at] for at in having]
         names = dict.fromkeys(mappings[0] if mappings else ())
-        if len(set(map(len, mappings))) > 1 or "num_nodes" in names:
+        if len(set(map(len, mappings))) > 1 or "num_nodes" in names or has_fills(self.fields):
             names = dict.fromkeys([name for mapping in mappings for name in mapping])
         drafts = []
         for name in names:
@@ -150,15 +164,52 @@ class Reader:
             values = list(map(itemgetter(name), mappings))
         except KeyError:
             lead = next(at for at, mapping in zip(having, mappings) if name in mapping)
+            if fill_of(self.fields, key) is not None:
+                present = [mapping[name] for mapping in mappings if name in mapping]
+                # A value with no rows often has a careless shape and type.
+                like = next((value for value in present if not isinstance(value, Tensor) or value.numel()), present[0])
+                values = [
+                    mapping[name] if name in mapping else self._filling(key, like, at)
+                    for at, mapping in zip(having, mappings)
+                ]
+                return self.read(key, values, having)
             for at, mapping in zip(having, mappings):
                 if name not in mapping and (store is None or self._has_members(at, store)):
-                    raise ValueError(
-                        f"{field_name(key)} is missing in graph {self.numbers[at]}, "
-                        f"but graph {self.numbers[lead]} has it"
-                    ) from None
+                    raise missing_field(key, self.numbers[at], self.numbers[lead]) from None
             having = [at for at, mapping in zip(having, mappings) if name in mapping]
             values = [mapping[name] for mapping in mappings if name in mapping]
         return self.read(key, values, having)
+
+    def _filling(self, key: Key, like: Any, at: int) -> Any:
+        """The value for graph `at`, which lacks the field. Another graph has `like`."""
+        field, kind = declared(self.fields, key), rules.type_of(like)
+        assert field is not None
+        if kind == "object":
+            return field.fill
+        if kind == "number":
+            return rows_like(key, torch.from_numpy(np.array(like)), None, 1, field.fill).item()
+        if kind not in ("tensor", "wrapped"):
+            raise cannot_fill(key)
+        like = like.as_tensor() if kind == "wrapped" else like
+        level = level_set(field.level, key, tuple(self.mappings), self.heterogeneous)
+        if level == GRAPH or not like.dim():
+            return rows_like(key, like, None, 1, field.fill)
+        return rows_like(key, like, field.dim % like.dim(), self._members(at, level), field.fill)
+
+    def _members(self, at: int, level: SetKey) -> int:
+        """The size of a set in graph `at`, from whichever of its fields tells."""
+        if level in self.nodes:
+            return int(self.nodes[level][at])
+        for store, mappings in self.mappings.items():
+            for name, value in sorted(mappings[at].items(), key=lambda item: item[0] != "edge_index"):
+                key, field = (store, name), declared(self.fields, (store, name))
+                if not isinstance(value, Tensor):
+                    continue
+                if field and level_set(field.level, key, tuple(self.mappings), self.heterogeneous) == level:
+                    return rows_of(value, field.dim % max(value.dim(), 1))
+                if not field and named_set(key, self.heterogeneous, [level]) == level:
+                    return rows_of(value, (self._cat_dim(key, value, at) or 0) % max(value.dim(), 1))
+        return 0
 
     def _has_members(self, at: int, store: Store) -> bool:
         if isinstance(store, tuple):

@@ -252,7 +252,7 @@ def test_what_would_be_lost(tmp_path):
     Shifted(labelled(2)).save(tmp_path)
     dataset = GraphDataset.load(tmp_path, T.ToUndirected())
     assert dataset.y.tolist() == [100, 100]
-    with pytest.raises(AttributeError, match="put"):
-        dataset.y = dataset.y + 1
+    dataset.y = dataset.y + 1
+    assert [graph.y.item() for graph in dataset] == [101, 101]
     with pytest.raises(ValueError, match="ToUndirected.*'edge_index'"):
         dataset.put([0, 1], "edge_index", dataset.edge_index)
