@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from tdgraph import compat, neighbors, nn, ops, scatter, transforms
+from tdgraph import compat, io, neighbors, nn, ops, scatter, transforms
 from tdgraph.datasets import DatasetWriter, GraphDataset
 from tdgraph.graphed import capture
 from tdgraph.loading import BudgetSampler, DataLoader, DenseDataLoader
@@ -29,6 +29,7 @@ __all__ = [
     "capture",
     "collate",
     "compat",
+    "io",
     "neighbors",
     "nn",
     "ops",

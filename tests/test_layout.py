@@ -16,7 +16,7 @@ LAYERS = [
     {"batch"},
     {"transforms"},
     {"datasets", "graphed"},
-    {"loading", "compat", "training"},
+    {"loading", "compat", "training", "io"},
 ]
 DEPTH = {name: depth for depth, layer in enumerate(LAYERS) for name in layer}
 FILES = {path: ast.parse(path.read_text()) for path in ROOT.rglob("*.py") if path != ROOT / "__init__.py"}
