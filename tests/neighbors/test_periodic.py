@@ -1,5 +1,6 @@
 """Periodic neighbours, against ASE and vesin."""
 
+import itertools
 import math
 
 import numpy as np
@@ -98,6 +99,51 @@ def test_edges_at_the_cutoff_have_their_reverse(atoms):
     pos = torch.cartesian_prod(side, side, side) + 0.1
     rows = rows_of(*periodic_graph(pos, 4.05, torch.eye(3).double() * 4.05 * atoms, True, None))
     assert rows and rows == sorted([j, i, -a, -b, -c] for i, j, a, b, c in rows)
+
+
+def nearest_rows(rows, pos, cell, ptr, cap):
+    """Of sorted rows, those of each target's `cap` nearest. Python's floats fuse no multiplication with an addition."""
+
+    def square(row):
+        target, source, a, b, c = row
+        vectors = cell[int(torch.searchsorted(ptr, target, right=True)) - 1].T.tolist()
+        gaps = (pos[source] - pos[target]).tolist()
+        x, y, z = (gap + (a * u + b * v + c * w) for gap, (u, v, w) in zip(gaps, vectors))
+        return x * x + y * y + z * z
+
+    groups = itertools.groupby(rows, lambda row: row[0])
+    return sorted(row for _, group in groups for row in sorted(group, key=square)[:cap])
+
+
+@pytest.mark.parametrize("among_images", [False, True])
+@pytest.mark.parametrize("cap", [0, 1, 7, 16])
+def test_a_cap_keeps_the_nearest(device, among_images, cap, monkeypatch):  # noqa: F811
+    """The last system is a perfect crystal, whose shells tie, or nearly so."""
+    if among_images:
+        monkeypatch.setattr("tdgraph.kernels.cpu.periodic.ALL_PAIRS", 0)
+        monkeypatch.setattr("tdgraph.kernels.cuda.periodic.ALL_PAIRS", 0)
+    basis = 0.95 * (1 - torch.eye(3, dtype=torch.float64))
+    given = [
+        *systems()[1:6],
+        (0.1 + torch.arange(3)[:, None] * basis[0], basis * torch.tensor([[3], [1], [1]]), [True] * 3),
+    ]
+    pos, cell, pbc, ptr = joined(given)
+    expected = nearest_rows(expected_rows(by_ase, given, 2.4), pos, cell, ptr, cap)
+    arguments = pos.to(device), 2.4, cell.to(device), pbc.to(device), ptr.to(device)
+    assert rows_of(*periodic_graph(*arguments, max_num_neighbors=cap)) == expected
+    if cap == 7:
+        index, shifts, mask = periodic_graph(*arguments, len(expected) + 2, cap)
+        assert rows_of(index[:, mask], shifts[mask]) == expected
+
+
+def test_the_transform_takes_a_cap():
+    crystal, transform = Data(pos=torch.rand(4, 3), cell=2 * torch.eye(3)[None]), T.PeriodicGraph(2.5, 6)
+    index, shifts = periodic_graph(crystal.pos, 2.5, crystal.cell, True, None, max_num_neighbors=6)
+    result = transform(crystal)
+    assert rows_of(result.edge_index, result.edge_shift) == rows_of(index, shifts) and len(shifts) == 24
+    assert repr(transform) == "PeriodicGraph(cutoff=2.5, max_num_neighbors=6)"
+    with pytest.raises(ValueError, match="max_num_neighbors must not be negative"):
+        T.PeriodicGraph(2.5, -1)(crystal)
 
 
 def test_fixed_shapes(device):  # noqa: F811

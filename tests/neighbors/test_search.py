@@ -251,3 +251,21 @@ def test_sampling_a_large_graph_gives_what_the_formula_gives(name, monkeypatch):
         torch.manual_seed(1)
         results.append(neighbors.fps(x, batch, 0.4))
     assert torch.equal(*results)
+
+
+@pytest.mark.parametrize("side", [3, 7])
+def test_ties_on_a_lattice_are_those_of_rounded_products(device, side, request):
+    """With a fused multiply-add, distances that are equal on paper would be ordered by the device."""
+    if side > 3 and "triton" in request.node.name:
+        pytest.skip("too slow in the interpreter")
+    grid = torch.cartesian_prod(*[0.1 * torch.arange(side, dtype=torch.float64) + 0.3] * 3)
+    x, y, z = (grid[:, None] - grid).square().unbind(2)
+    squares = x + y + z
+    nearest = squares.clone().fill_diagonal_(math.inf).argsort(dim=1, stable=True)[:, :10].sort()[0]
+    assert torch.equal(neighbors.knn_graph(grid.to(device), 10)[0].cpu(), nearest.flatten())
+    within = neighbors.radius_graph(grid.to(device), 0.3, loop=True, max_num_neighbors=999)
+    assert torch.equal(within.cpu().flip(0), (squares < 0.3 * 0.3).nonzero().T)
+    chosen = [0]
+    while len(chosen) < math.ceil(len(grid) / 2):
+        chosen.append(int(squares[chosen].amin(0).argmax()))
+    assert neighbors.fps(grid.to(device), random_start=False).tolist() == chosen
