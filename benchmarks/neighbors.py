@@ -3,6 +3,7 @@
 import functools
 import importlib.util
 import itertools
+import math
 
 import numpy as np
 import torch
@@ -10,6 +11,10 @@ import torch
 from benchmarks.data import offsets, sizes
 from benchmarks.timing import Table, times
 from tdgraph import neighbors
+from tdgraph.ops.fps import padded_farthest_points
+from tdgraph.ops.periodic import NO_CAP, padded_periodic_edges
+from tdgraph.ops.search import padded_search
+from tdgraph.ops.triplets import padded_triplets
 
 DENSITY = 0.08  # atoms in a cubic ångström, as in a typical crystal
 
@@ -120,6 +125,61 @@ def clouds(settings, device="cpu"):
     return table
 
 
+def _padded(tensor):
+    """With a tenth more rows, as `capture` would add."""
+    return torch.cat([tensor, tensor.new_zeros(len(tensor) // 10 + 1, *tensor.shape[1:])])
+
+
+def _pairs_of_searches(settings, device):
+    """Each is a label, a plain call, and the same search as a function of its capacity."""
+    lengths = sizes(settings.pick(128, 8), 25.5, 0.4).clamp(min=10)
+    points = torch.full(settings.pick((32,), (2,)), settings.pick(1024, 300))
+    for label, counts in ((f"{len(lengths)} molecules", lengths), (f"{len(points)} clouds of {points[0]:,}", points)):
+        batch, ptr = torch.repeat_interleave(counts).to(device), offsets(counts).to(device)
+        pos = torch.rand(len(batch), 3, device=device) * (ptr.diff()[batch, None] / DENSITY) ** (1 / 3)
+        for name, r, cap in (("radius 5 Å", 5.0, 256), ("16 nearest", None, 16)):
+            yield (
+                f"{name}, {label}",
+                functools.partial(neighbors.search_segments, pos, pos, ptr, ptr, r, cap, False),
+                functools.partial(padded_search, _padded(pos), None, ptr, ptr, r or math.inf, cap, True),
+            )
+        if counts is lengths:
+            index = neighbors.radius_graph(pos, 4.0, batch, max_num_neighbors=256)
+            real = torch.tensor([index.shape[1], len(pos)], device=device)
+            yield (
+                f"triplets, {label}",
+                functools.partial(neighbors.triplets, index, len(pos)),
+                functools.partial(padded_triplets, _padded(index.T).T.contiguous(), None, *real, len(pos) + 1),
+            )
+    yield (
+        f"fps, {label}",
+        functools.partial(neighbors.sample_segments, pos, ptr, 0.25, False),
+        functools.partial(padded_farthest_points, _padded(pos), ptr, ptr.diff() // 4, ptr.diff() * 0),
+    )
+    for count, atoms in settings.pick(((128, 32), (8, 512)), ((4, 32),)):
+        pos, cell, pbc, ptr = crystals(count, atoms, device)
+        for name, cap in (("periodic 5 Å", None), ("periodic 5 Å, 12 nearest", 12)):
+            yield (
+                f"{name}, {count} of {atoms} atoms",
+                functools.partial(neighbors.periodic_graph, pos, 5.0, cell, pbc, ptr, None, cap),
+                functools.partial(
+                    padded_periodic_edges, _padded(pos), 5.0, cell, pbc.expand(count, 3), ptr, cap or NO_CAP
+                ),
+            )
+
+
+def with_a_capacity(settings, device="cpu"):
+    table = Table(f"Search as `capture` replays it, with a tenth of padding, on {device} (ms)")
+    for label, plain, padded in _pairs_of_searches(settings, device):
+        found = plain()
+        count = (found if isinstance(found, torch.Tensor) else found[0 if len(found) == 2 else -1]).shape[-1]
+        contenders = {"plain": plain, "with a capacity": functools.partial(padded, count * 11 // 10)}
+        assert [int(number) for number in contenders["with a capacity"]()[-2:]] == [count, 0], label
+        ms = {name: 1000 * seconds for name, seconds in settings.compare(contenders, rounds=7).items()}
+        table.add({"search": label, "found": f"{count:,}", **ms, "cost": f"{ms['with a capacity'] / ms['plain']:.2f}"})
+    return table
+
+
 def on_a_gpu(datasets, settings, device):
     table = clouds(settings, device)
     pos, cell, pbc, ptr = crystals(settings.pick(128, 2), 64, device)
@@ -135,3 +195,4 @@ def on_a_gpu(datasets, settings, device):
 def run(datasets, settings):
     yield periodic(settings)
     yield clouds(settings)
+    yield with_a_capacity(settings)

@@ -1,5 +1,6 @@
 """`install()` changes its process for good, so this file runs itself as a script, and the tests read its report."""
 
+import copy
 import importlib
 import importlib.util
 import inspect
@@ -268,6 +269,69 @@ def a_second_call_does_nothing():
     before = sys.modules["torch_scatter"], list(sys.meta_path)
     tdgraph.compat.install()
     assert before == (sys.modules["torch_scatter"], sys.meta_path)
+
+
+def replayed(model):
+    """`model(z, pos, batch)` under `capture` gives the plain results and gradients."""
+    plain, mine = model.double(), tdgraph.capture(copy.deepcopy(model).double(), "padded")
+    for sizes in (SIZES, [11, 7, 9, 6], [8, 12, 10], [7, 9, 8, 10]):
+        pos, batch = 2 * torch.rand(sum(sizes), 3).double(), torch.repeat_interleave(torch.tensor(sizes))
+        z, outcomes = torch.randint(1, 4, batch.shape), []
+        for twin in (mine, plain):
+            results = twin(z, pos.clone(), batch)
+            sum(result.square().mean() for result in results).backward()
+            outcomes.append((results, [parameter.grad for parameter in twin.parameters()]))
+        torch.testing.assert_close(*outcomes, rtol=1e-6, atol=1e-6)
+    assert "4 calls, 2 of them replays" in tdgraph.nn.explain(mine), tdgraph.nn.explain(mine)
+
+
+class WithForces(torch.nn.Module):
+    def __init__(self, model):
+        super().__init__()
+        self.model = model
+
+    def forward(self, z, pos, batch):
+        energy = self.model(z, pos.requires_grad_(), batch)
+        return energy, torch.autograd.grad(energy.sum(), pos, create_graph=True)[0]
+
+
+class PointLayers(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.edges, self.x_conv = nn.DynamicEdgeConv(nn.MLP([6, 4]), 3), nn.XConv(4, 4, 3, 3, hidden_channels=2)
+
+    def forward(self, z, pos, batch):
+        x = self.x_conv(self.edges(pos, batch), pos, batch)
+        kept = fps(pos, batch, 0.5, random_start=False)
+        sets = pos[kept], pos, batch[kept], batch
+        return knn_interpolate(x[kept], *sets), x[kept][nearest(pos, pos[kept], batch, batch[kept])]
+
+
+@check
+def replayed_schnet():
+    replayed(WithForces(nn.SchNet(8, 8, 1, 8, cutoff=1.5)))
+
+
+@check
+def replayed_dimenet():
+    sizes = {"num_spherical": 2, "num_radial": 2, "num_after_skip": 1, "num_output_layers": 1}
+    replayed(
+        WithForces(nn.DimeNetPlusPlus(8, 1, 1, 4, 4, 8, cutoff=1.5, output_initializer="glorot_orthogonal", **sizes))
+    )
+
+
+@check
+def replayed_visnet():
+    torch.set_default_dtype(torch.float64)  # it makes tensors of the default type
+    try:
+        replayed(nn.ViSNet(num_heads=2, num_layers=1, hidden_channels=8, num_rbf=4, cutoff=2.5, derivative=True))
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
+@check
+def replayed_point_layers():
+    replayed(PointLayers())
 
 
 @pytest.fixture(scope="module")

@@ -1,0 +1,145 @@
+"""A periodic potential learns energies, forces and stress, and then relaxes a batch of crystals. It needs ASE.
+
+    python examples/potential.py
+    python examples/potential.py --mode padded
+
+The crystals are alloys of copper, silver and gold, strained and rattled, with labels from ASE's EMT. The model finds
+its neighbours and takes its derivatives within `forward`, so `capture` replays all of that, on a GPU as CUDA graphs.
+`--mode padded` runs the same recordings on any device.
+"""
+
+import math
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from ase import Atoms
+from ase.build import bulk
+from ase.calculators.emt import EMT
+from common import DEVICE, command_line
+from torch_geometric.data import Data
+
+import tdgraph
+from tdgraph import DataLoader
+from tdgraph.neighbors import edge_vectors, periodic_graph
+
+SIDES = {29: 3.59, 47: 4.06, 79: 4.06}  # of each metal's cubic cell in EMT, in ångström
+ELEMENTS = 119
+
+
+def crystals(count):
+    """Graphs with z, pos, cell [1, 3, 3], pbc [1, 3], energy [1], force and stress [1, 3, 3], in eV and ångström."""
+    rng, graphs = np.random.default_rng(0), []
+    for _ in range(count):
+        atoms = bulk("Cu", "fcc", a=1.0, cubic=True).repeat((rng.integers(1, 3), 1, 1))
+        atoms.numbers = rng.choice(list(SIDES), len(atoms))
+        side = np.mean([SIDES[number] for number in atoms.numbers])
+        atoms.set_cell(side * atoms.cell @ (np.eye(3) + rng.normal(0, 0.03, (3, 3))), scale_atoms=True)
+        atoms.rattle(rng.uniform(0.02, 0.15), rng=rng)
+        atoms.calc = EMT()
+        fields = {"pos": atoms.positions, "cell": atoms.cell[:][None], "force": atoms.get_forces()}
+        fields |= {"energy": [atoms.get_potential_energy()], "stress": atoms.get_stress(voigt=False)[None]}
+        floats = {name: torch.tensor(values, dtype=torch.float32) for name, values in fields.items()}
+        graphs.append(Data(z=torch.tensor(atoms.numbers), pbc=torch.tensor(atoms.pbc)[None], **floats))
+    return graphs
+
+
+def mlp(inputs, hidden, outputs):
+    return torch.nn.Sequential(torch.nn.Linear(inputs, hidden), torch.nn.SiLU(), torch.nn.Linear(hidden, outputs))
+
+
+def volumes(cell):
+    """[B, 3, 3] -> [B, 1, 1]"""
+    return (cell[:, 0] * torch.linalg.cross(cell[:, 1], cell[:, 2])).sum(1).abs().view(-1, 1, 1)
+
+
+class Potential(torch.nn.Module):
+    """Continuous-filter convolutions, as in SchNet."""
+
+    def __init__(self, cutoff, hidden, layers, gaussians=16):
+        super().__init__()
+        self.cutoff, self.embedding = cutoff, torch.nn.Embedding(ELEMENTS, hidden)
+        self.register_buffer("centres", torch.linspace(0, cutoff, gaussians))
+        self.filters = torch.nn.ModuleList(mlp(gaussians, hidden, hidden) for _ in range(layers))
+        self.updates = torch.nn.ModuleList(mlp(hidden, hidden, hidden) for _ in range(layers))
+        self.head = mlp(hidden, hidden, 1)
+
+    def forward(self, batch):
+        """Energies [B], forces [N, 3] and stress [B, 3, 3]."""
+        edge_index, shifts = periodic_graph(batch.pos, self.cutoff, batch.cell, batch.pbc, batch.ptr)
+        # Stress is the derivative for a strain of the cell and of the atoms in it.
+        pos, strain = batch.pos.detach().requires_grad_(), torch.zeros_like(batch.cell).requires_grad_()
+        strained = pos + (pos[:, :, None] * strain[batch.batch]).sum(1), batch.cell + batch.cell @ strain
+        lengths = edge_vectors(strained[0], edge_index, shifts, strained[1], batch.batch).norm(dim=1, keepdim=True)
+        basis = torch.exp(-4 * (lengths - self.centres).square())
+        fading = 0.5 + 0.5 * torch.cos(lengths * (math.pi / self.cutoff))
+
+        h = self.embedding(batch.z)
+        for weigh, update in zip(self.filters, self.updates):
+            messages = h[edge_index[0]] * (weigh(basis) * fading)
+            h = h + update(torch.zeros_like(h).index_add(0, edge_index[1], messages))
+        energy = h.new_zeros(batch.num_graphs).index_add(0, batch.batch, self.head(h)[:, 0])
+        gradient, virial = torch.autograd.grad(energy.sum(), (pos, strain), create_graph=self.training)
+        return energy, -gradient, virial / volumes(batch.cell)
+
+
+def relax(model, batch, steps):
+    """Moves the atoms and the cells of `batch` downhill, by gradient descent with momentum."""
+    velocity, rate, volume = 0, 0, volumes(batch.cell) / batch.ptr.diff().view(-1, 1, 1)
+    for _ in range(steps):
+        _, force, stress = model(batch)
+        velocity, rate = 0.7 * velocity + 0.03 * force, 0.7 * rate - 0.01 * volume * stress
+        batch.pos = batch.pos + velocity + (batch.pos[:, :, None] * rate[batch.batch]).sum(1)
+        batch.cell = batch.cell + batch.cell @ rate
+
+
+def by_emt(batch):
+    """The mean energy of an atom, and the mean length of a force."""
+    energy, forces = 0, []
+    for graph in batch.clone().cpu().to_data_list():
+        atoms = Atoms(graph.z.numpy(), graph.pos.numpy(), cell=graph.cell[0].numpy(), pbc=graph.pbc[0].numpy())
+        atoms.calc = EMT()
+        energy += atoms.get_potential_energy()
+        forces.append(np.linalg.norm(atoms.get_forces(), axis=1))
+    return energy / batch.num_nodes, np.concatenate(forces).mean()
+
+
+def main():
+    defaults = dict(graphs=400, epochs=30, batch_size=16, cutoff=4.5, hidden=32, layers=2, lr=0.01, steps=60)
+    args = command_line(__doc__, mode="auto", **defaults).parse_args()
+    torch.manual_seed(0)
+    graphs = crystals(args.graphs)
+    train, test = graphs[len(graphs) // 5 :], graphs[: len(graphs) // 5]
+    loader = DataLoader(train, args.batch_size, shuffle=True, device=DEVICE)
+    model = tdgraph.capture(Potential(args.cutoff, args.hidden, args.layers).to(DEVICE), args.mode)
+    optimizer = torch.optim.Adam(model.parameters())
+    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, args.lr, args.epochs * len(loader), pct_start=0.1)
+    for epoch in range(1, args.epochs + 1):
+        total = 0
+        for batch in loader:
+            energy, force, stress = model(batch)
+            loss = ((energy - batch.energy) / batch.ptr.diff()).square().mean()
+            loss = loss + F.mse_loss(force, batch.force) + 100 * F.mse_loss(stress, batch.stress)
+            optimizer.zero_grad()
+            loss.backward()
+            torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+            optimizer.step()
+            schedule.step()
+            total += loss.detach()
+        print(f"epoch {epoch}/{args.epochs}: loss {total / len(loader):.4f}")
+
+    model.eval().requires_grad_(False)
+    batch = next(iter(DataLoader(test, len(test), device=DEVICE)))
+    for name, predicted in zip(("energy", "force", "stress"), model(batch)):
+        error, spread = F.l1_loss(predicted, batch[name]), (batch[name] - batch[name].mean(0)).abs().mean()
+        print(f"held-out {name} MAE: {error:.4f} (predicting the mean: {spread:.4f})")
+    before = by_emt(batch)
+    relax(model, batch, args.steps)
+    after = by_emt(batch)
+    print(f"relaxed, EMT's energy of an atom changes by {after[0] - before[0]:.4f} eV")
+    print(f"relaxed, EMT's mean force: {after[1]:.4f} (before: {before[1]:.4f})")
+    print(tdgraph.nn.explain(model))
+
+
+if __name__ == "__main__":
+    main()
