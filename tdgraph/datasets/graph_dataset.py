@@ -251,7 +251,7 @@ class GraphDataset(Stored, Dataset):  # type: ignore[misc]
                 value,
                 functools.partial(self._field, key),
                 functools.partial(self._put, range(len(self)), key),
-                lambda: list(map(versions, stored_parts(self))),
+                lambda: [self._writes.own, *map(versions, stored_parts(self))],
             )
             return origin.own(value)
         if type(value) not in (list, dict):

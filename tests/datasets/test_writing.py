@@ -218,9 +218,17 @@ def test_a_write_that_cannot_reach_the_graphs(pair):
     for field, place in ((pair.name, 0), (pair.more, "w")):
         with pytest.raises(TypeError, match="would not reach the graphs"):
             field[place] = "lost"
-    for value in (pair.y + 1, pair.y[:1], pair[[1, 0]].y):
-        with pytest.raises(AttributeError, match="'y' is a field"):
-            pair.y = value
+    with pytest.raises(ValueError, match="'y'"):
+        pair.y = pair.y[:1]
+    assert pair.y.tolist() == [1, 2]
+
+
+def test_an_assignment_replaces_the_field(pair):
+    earlier = pair.y
+    pair.y = pair[[1, 0]].y + 1
+    assert [graph.y.item() for graph in pair] == [3, 2]
+    earlier[0] = 3  # a copy from before must not bring back the other old values
+    assert [graph.y.item() for graph in pair] == [3, 2]
 
 
 def test_a_field_is_an_ordinary_value(pair, tmp_path):
