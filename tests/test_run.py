@@ -36,7 +36,8 @@ def installs(clone, command, **env):
 @pytest.mark.parametrize(
     ("command", "expected"),
     [
-        ("examples/train.py --epochs 2", [TORCH, ".[examples]"]),
+        ("examples/train.py --epochs 2", [TORCH, ".[molecules]"]),
+        ("examples/potential.py frames.xyz", [TORCH, ".[structures]"]),
         ("-u ./examples/replay_buffer.py", [TORCH, ".[rl]"]),
         ("examples/schnet.py", [TORCH, "."]),
         ("-m benchmarks gpu", [TORCH, ".[benchmarks]"]),
