@@ -48,13 +48,13 @@ def _memory(name):
 
 
 def _read_once(path):
-    """The seconds, the bytes of the result, and the most that the process grew by, which only Linux tells."""
+    """The CPU seconds, the bytes of the result, and the most that the process grew by, which only Linux tells."""
     if is_linux := sys.platform == "linux":
         Path("/proc/self/clear_refs").write_text("5")  # the peak starts anew
         before = _memory("VmRSS")
-    start = time.perf_counter()
+    start = time.process_time()
     dataset = read_molecules(path, "active")
-    spent = time.perf_counter() - start
+    spent = time.process_time() - start
     peak = _memory("VmHWM") - before if is_linux else None
     graphs = GraphBatch.from_pyg(dataset)
     return spent, sum(graphs[name].nbytes for name in ("x", "edge_index", "edge_attr", "y", "row")), peak
@@ -67,7 +67,7 @@ def growth(title, warm_up, paths):
     for count, path in paths.items():
         spent, size, peak = _read_once(path)
         memory = {"result (MB)": size / 1e6, "peak over the result": "unknown" if peak is None else times(peak / size)}
-        table.add({"molecules": f"{count:,}", "µs a molecule": 1e6 * spent / count, **memory})
+        table.add({"molecules": f"{count:,}", "CPU µs a molecule": 1e6 * spent / count, **memory})
     return table
 
 
