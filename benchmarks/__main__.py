@@ -13,7 +13,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import gpu
+from benchmarks import gpu, replay
 from benchmarks.data import Datasets
 from benchmarks.plot import plot
 from benchmarks.timing import Settings
@@ -26,6 +26,7 @@ SECTIONS = (
     "operations",
     "pooling",
     "training",
+    "replay",
     "layers",
     "budgets",
     "datasets",
@@ -33,7 +34,7 @@ SECTIONS = (
     "startup",
     "gpu",
 )
-NAMES = (*SECTIONS, *(f"gpu.{part}" for part in gpu.PARTS))
+NAMES = (*SECTIONS, *(f"gpu.{part}" for part in gpu.PARTS), *(f"replay.{part}" for part in replay.PARTS))
 
 
 def describe_machine():
@@ -59,8 +60,8 @@ def main(argv=None):
         parser.error(f"unknown sections: {', '.join(unknown)}")
     if not 0 < args.patience <= 1000:
         parser.error("--patience must be above 0, and at most 1000")
-    if any(name.startswith("gpu") for name in args.sections) and not torch.cuda.is_available():
-        parser.error("the gpu section needs a CUDA device")
+    if any(name.startswith("gpu") for name in args.sections) and not (torch.cuda.is_available() or args.quick):
+        parser.error("the gpu section needs a CUDA device. With --quick it runs on the CPU, as a check")
 
     torch.set_num_threads(args.threads)
     torch.manual_seed(0)

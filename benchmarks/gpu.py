@@ -5,7 +5,7 @@ import dataclasses
 import torch
 from torch_geometric.loader import DataLoader as PygLoader
 
-from benchmarks import messages, pooling, steps
+from benchmarks import headline, messages, pooling
 from benchmarks.data import Datasets, offsets, sizes
 from benchmarks.loading import per_batch
 from benchmarks.neighbors import on_a_gpu
@@ -79,27 +79,27 @@ def loading(datasets, settings, device):
     return table
 
 
-# Each part, the seconds of its process, and the limit for a contender in a row. The rest of five minutes is start-up.
+# Each part, the seconds of its process, and the limit for a contender in a row.
 PARTS = {
+    "headline": (headline.against_pyg, 170, 2),
     "pooling": (against_peers, 55, 0.1),
     "bandwidth": (bandwidth, 20, 0.1),
     "loading": (loading, 25, 2),
-    "training": (steps.against_pyg, 65, 2),
     "neighbors": (on_a_gpu, 20, 0.5),
     "messages": (messages.against_pyg, 35, 0.1),
-    "compiled": (steps.against_compiled, 60, 2),
 }
 
 
 def measure(part, datasets, settings, device, threads):
-    """The tests give the CPU as `device`, so that this code runs where no GPU is."""
+    """With `--quick`, `device` may be the CPU, so that this code is checked where no GPU is."""
     function, _, limit = PARTS[part]
     torch.set_num_threads(threads)
     torch.manual_seed(0)
     return function(datasets, dataclasses.replace(settings, limit=limit), device)
 
 
-def run(datasets, settings, parts=PARTS, device="cuda"):
+def run(datasets, settings, parts=PARTS):
+    device = "cuda" if torch.cuda.is_available() else "cpu"
     arguments = Datasets(datasets.root, datasets.quick), settings, device, torch.get_num_threads()
     for part in parts:
         yield within(PARTS[part][1] * settings.patience, f"gpu.{part}", measure, part, *arguments)

@@ -1,10 +1,6 @@
 """Whole epochs of training, where the model decides how much a loader can gain."""
 
 import copy
-import functools
-import itertools
-import re
-from statistics import median
 
 import torch
 import torch.nn.functional as F
@@ -12,8 +8,7 @@ import torch_geometric
 from torch_geometric.nn import GIN
 
 import tdgraph
-from benchmarks.pipelines.common import PooledGIN, binary_loss, plain_step, shuffled
-from benchmarks.timing import Table, seconds, times
+from benchmarks.timing import Table, times
 
 
 class Model(torch.nn.Module):
@@ -70,40 +65,5 @@ def loaders(datasets, settings):
     return table
 
 
-def padding_share(loader):
-    """As `explain` reports it after an epoch. The sizes depend on the batches alone, so any model will do."""
-    model = PooledGIN(loader.dataset.num_features, 4, 1, 1, tdgraph.nn.global_mean_pool)
-    step = tdgraph.TrainStep(model, binary_loss, torch.optim.SGD(model.parameters(), 0.0), "padded")
-    for batch in loader:
-        step(batch)
-    return re.search(r"(\S+%) of all rows were padding", step.explain())[1]
-
-
-def step_overhead(datasets, settings):
-    table, dataset = Table(f"TrainStep on the CPU, {datasets.label('hiv')} (ms a step)"), datasets.open("hiv")
-    for hidden, layers, size in settings.pick(((32, 2, 32), (64, 3, 128)), ((8, 2, 128),)):
-        loader, steps = tdgraph.DataLoader(dataset, size, **shuffled()), {}
-        model = tdgraph.nn.fuse(PooledGIN(dataset.num_features, hidden, layers, 1, tdgraph.nn.global_mean_pool))
-        for name, kind in (("plain loop", plain_step), ('"auto"', tdgraph.TrainStep)):
-            own = copy.deepcopy(model)
-            steps[name] = kind(own, binary_loss, torch.optim.Adam(own.parameters(), fused=True))
-        first = next(iter(loader))
-        torch.testing.assert_close(*(step(first) for step in steps.values()))
-        spent = {name: [] for name in steps}
-        for at, batch in enumerate(itertools.islice(loader, 16_384 // size)):
-            for name in list(steps)[:: -1 if at % 2 else 1]:
-                spent[name].append(seconds(functools.partial(steps[name], batch.clone())))
-        more = median(ours / plain for plain, ours in zip(*spent.values())) - 1
-        ms = {name: 1000 * median(each) for name, each in spent.items()}
-        row = {"model": f"{layers} layers of {hidden}", "batch": size, **ms, "more": f"{more:+.1%}"}
-        table.add(row | {"padding": padding_share(loader)})
-    table.note = (
-        'The two take turns on each batch, and "more" is the median of those pairs. Padding is its share of all nodes, '
-        'edges and graphs in an epoch under "padded", whose sizes a GPU gets too.'
-    )
-    return table
-
-
 def run(datasets, settings):
     yield loaders(datasets, settings)
-    yield step_overhead(datasets, settings)

@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch_geometric.data import Data
 
-from benchmarks import gpu, messages, pooling, steps, timing
+from benchmarks import gpu, messages, pooling, timing
 from benchmarks.__main__ import main
 from benchmarks.data import Datasets, offsets
 from benchmarks.memory import peak_bytes
@@ -22,7 +22,7 @@ from tdgraph.kernels import memory
 def test_gpu_section(device, tmp_path):
     arguments = Datasets(None, quick=True), Settings(True, tmp_path, patience=100), device, torch.get_num_threads()
     tables = [gpu.measure(part, *arguments) for part in gpu.PARTS]
-    assert [len(table.rows) for table in tables] == [32, 8, 2, 2, 4, 18, 2]
+    assert [len(table.rows) for table in tables] == [7, 32, 8, 2, 4, 18]
     assert not any("skipped" in str(table) for table in tables)
     plot(tables, tmp_path / "results.png")
     assert (tmp_path / "results.png").read_bytes().startswith(b"\x89PNG")
@@ -176,7 +176,7 @@ def test_a_part_ends_with_its_budget_and_keeps_its_rows():
         within(60, "gpu.part", part, "fails", start_method="fork")
 
 
-def test_the_gpu_section_has_five_minutes_and_its_parts_run_alone(monkeypatch, tmp_path):
+def test_the_gpu_section_has_six_minutes_and_its_parts_run_alone(monkeypatch, tmp_path):
     budgets = {}
     monkeypatch.setattr(gpu, "within", lambda budget, title, *_: budgets.update({title: budget}) or Table(title))
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
@@ -186,11 +186,7 @@ def test_the_gpu_section_has_five_minutes_and_its_parts_run_alone(monkeypatch, t
     main(["gpu.loading", "--patience", "2", *options])
     assert budgets == {"gpu.loading": 2 * gpu.PARTS["loading"][1]}
     main(["gpu", *options])
-    assert len(budgets) == 7 and sum(budgets.values()) <= 280
-
-
-def test_overlapping_kernels_are_busy_once():
-    assert steps.covered([(8, 9), (1, 4), (2, 3), (3, 6)]) == 6
+    assert len(budgets) == 6 and sum(budgets.values()) <= 340 and budgets["gpu.headline"] <= 170
 
 
 def test_changed_lines_leave_out_the_signature():

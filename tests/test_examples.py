@@ -54,48 +54,6 @@ def write_tu(root, name, node_labels=True):
         (root / name / "raw" / f"{name}_{part}.txt").write_text("".join(f"{line}\n" for line in lines))
 
 
-def write_molecule_net(root, name, file, row):
-    """60 chains that end in oxygen or nitrogen, with the columns `row(number, smiles)`."""
-    rows = [row(at, "C" * (1 + at % 7) + "ON"[at % 2]) for at in range(60)]
-    (root / name / "raw").mkdir(parents=True)
-    (root / name / "raw" / file).write_text("header\n" + "".join(",".join(map(str, each)) + "\n" for each in rows))
-
-
-def test_train(run):
-    out = run("train", graphs=400, epochs=15, batch_size=32)
-    error, baseline = figures(out, "held-out RMSE")
-    assert error < 0.9 * baseline
-    assert "\ngather" in out and "epoch 15/15" in out
-    assert min(*figures(out, "loading an epoch")[:2], *figures(out, "training an epoch")[:2]) > 0
-
-
-@pytest.mark.parametrize("node_labels", [True, False])
-def test_train_on_a_tu_dataset(run, tmp_path, node_labels):
-    write_tu(tmp_path, "SHAPES", node_labels)
-    out = run("train", dataset="SHAPES", root=tmp_path, epochs=10, batch_size=16)
-    error, baseline = figures(out, "held-out error rate")
-    assert error == 0 < baseline < 0.6 and "majority class" in out
-
-
-def test_train_on_classes_with_missing_labels(run, tmp_path):
-    def row(at, smiles):
-        return smiles, int("O" in smiles) if at % 5 else "", int("N" in smiles) if at % 3 else ""
-
-    write_molecule_net(tmp_path, "clintox", "clintox.csv", row)
-    out = run("train", dataset="ClinTox", root=tmp_path, epochs=10, batch_size=16)
-    error, baseline = figures(out, "held-out error rate")
-    assert error == 0 < baseline and "nan" not in out
-
-
-def test_train_on_values_with_missing_labels(run, tmp_path):
-    write_molecule_net(
-        tmp_path, "esol", "delaney-processed.csv", lambda at, smiles: (at % 2 * 3 if at % 5 else "", smiles)
-    )
-    out = run("train", dataset="ESOL", root=tmp_path, epochs=10, batch_size=16)
-    error, baseline = figures(out, "held-out RMSE")
-    assert error < 0.5 * baseline and "nan" not in out
-
-
 def test_heterogeneous(run):
     out = run("heterogeneous", graphs=400, epochs=6)
     accuracy, baseline = figures(out, "held-out accuracy")
@@ -125,12 +83,17 @@ def test_replay_buffer(run):
     assert reward > (at_random + at_best) / 2 and "200 graphs in the buffer" in out
 
 
-@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.gpu)])
-def test_fixed_shapes(run, backend):
+@pytest.mark.parametrize("compile", [0, pytest.param(1, marks=pytest.mark.gpu)])
+def test_fixed_shapes(run, compile):
     torch.compiler.reset()
-    out = run("fixed_shapes", graphs=500, epochs=8, backend=backend)
+    out = run("fixed_shapes", graphs=500, epochs=8, compile=compile)
     error, baseline = figures(out, "held-out RMSE")
-    assert "Training padded to 33 graphs" in out and "eager" not in out and error < 0.9 * baseline
+    assert "96 calls, 94 of them replays" in out and error < 0.9 * baseline
+
+
+def test_virtual_node(run):
+    out = run("virtual_node", graphs=600, epochs=4, width=16, layers=2, mode="padded")
+    assert figures(out, "held-out accuracy of the average")[0] > 0.6 and "60 calls, 58 of them replays" in out
 
 
 def test_distributed():

@@ -28,10 +28,10 @@ def radius_by_cdist(pos, r, batch):
 
 
 class Potential(torch.nn.Module):
-    def __init__(self, radius_graph):
+    def __init__(self, radius_graph, width=64, layers=3):
         super().__init__()
         self.radius_graph = radius_graph
-        self.schnet = pyg.nn.SchNet(64, 64, 3, 32, CUTOFF, interaction_graph=self.edges)
+        self.schnet = pyg.nn.SchNet(width, width, layers, 32, CUTOFF, interaction_graph=self.edges)
 
     def edges(self, pos, batch):
         edge_index = self.radius_graph(pos.detach(), CUTOFF, batch)

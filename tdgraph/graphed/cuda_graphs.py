@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from tdgraph.internals.dispatch import own_cublas_workspace
 from tdgraph.ops.derived import one_capture
 
 
@@ -54,6 +55,7 @@ class CudaGraphs:
         self._pool = self._pool if alive else torch.cuda.graph_pool_handle()  # a pool ends with its last graph
         with contextlib.ExitStack() as stack:
             stack.enter_context(self._on_side_stream())
+            stack.enter_context(own_cublas_workspace())
             if gc.isenabled():  # freeing another graph during a capture is an error
                 stack.callback(gc.enable)
                 gc.disable()

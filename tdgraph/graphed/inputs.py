@@ -28,7 +28,7 @@ from tdgraph.graphed.graph_batch import GraphBatchView, Unread
 from tdgraph.internals.storages import BOOKKEEPING, counted_places
 from tdgraph.static.errors import CannotReplay, current_line
 
-_KINDS: dict[type, int] = {int: NUMBER}
+_KINDS: dict[type, int] = {int: NUMBER, float: CONSTANT, str: CONSTANT, bool: CONSTANT}
 
 
 def _is_unread(name: Any, value: Any) -> bool:
@@ -76,14 +76,14 @@ class Inputs:
             if (kind := _KINDS.get(type(value))) is None:
                 kind = _KINDS[type(value)] = kind_of(type(value))
             if kind == CONSTANT or (kind == NUMBER and value < 0):
-                key += type(value), value
+                key += type(value), value if value or type(value) is not float else repr(value)  # -0.0 equals 0.0
             elif kind == NUMBER:
                 self._starts[id(holder), name] = len(self.numbers)
                 self.numbers.append(value)
                 key.append(int)
             elif kind == UNREAD or (kind == CONTAINER and _is_unread(name, value)):
                 self.unread.append(value)
-                key.append(Unread)
+                key += Unread, type(value)
             elif id(value) in places and type(value) is not tuple:
                 key.append(places[id(value)])
             else:
@@ -101,6 +101,7 @@ class Inputs:
                         value.requires_grad,
                         value.is_leaf,
                     )
+                    key += [item for item in vars(value).items() if _KINDS.get(type(item[1])) in (NUMBER, CONSTANT)]
                 elif kind == CONTAINER:
                     self._visit(value)
                 else:

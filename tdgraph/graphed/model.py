@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import torch
 
 from tdgraph.graphed.replayer import Replayer, check_mode
+from tdgraph.internals.torch import calling_module
 
 Model = TypeVar("Model", bound=torch.nn.Module)
 
@@ -37,7 +38,12 @@ class CapturedForward:
         )
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling() or not self.replayer.serves(self.replayer.device((args, kwargs))):
+        if torch.compiler.is_compiling():
+            return self._call_plainly(*args, **kwargs)
+        caller = calling_module(1)
+        if caller is not self.model and getattr(caller, "forward", None) is self and self.plain is None:
+            return type(caller).forward(caller, *args, **kwargs)  # a shallow copy, as DataParallel makes
+        if not self.replayer.serves(self.replayer.device((args, kwargs))):
             return self._call_plainly(*args, **kwargs)
         return self.replayer(*args, **kwargs)
 

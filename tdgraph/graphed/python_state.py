@@ -2,17 +2,23 @@
 
 from __future__ import annotations
 
+import array
 import collections
+import contextvars
+import ctypes
 import enum
 import functools
 import gc
 import inspect
+import io
 import itertools
 import logging
 import numbers
 import operator
+import os
 import pickle
 import random
+import threading
 import types
 import weakref
 from collections.abc import Callable, Collection, Iterable, Iterator
@@ -30,6 +36,8 @@ _PLAIN = (type(None), numbers.Number, str, bytes, enum.Enum, range, torch.dtype,
 _DEFINITIONS = (type, types.FunctionType, types.BuiltinFunctionType)
 _READS_ALL = frozenset({"vars", "__dict__", "attrgetter", "__getattribute__", "asdict"})
 _PARTS = {
+    types.BuiltinMethodType: ("__self__",),
+    types.MethodWrapperType: ("__self__",),
     types.MethodType: ("__self__", "__func__"),
     functools.partial: ("func", "args", "keywords"),
     property: ("fget",),
@@ -45,6 +53,13 @@ _GENERATORS: dict[type, tuple[Callable[[Any], Any], Callable[[Any, Any], Any]]] 
     ),
 }
 _ABSENT = object()
+# Objects whose state no dict or attribute holds, and how to read it.
+_PROBES: list[tuple[Any, Callable[[Any], Any]]] = [
+    ((np.ndarray, array.array, memoryview), lambda buffer: buffer.tobytes()),
+    ((bytearray, ctypes.Array, ctypes.Structure, ctypes.c_int.__base__), bytes),
+    (contextvars.ContextVar, lambda variable: variable.get(_ABSENT)),
+    (threading.local, lambda local: tuple(vars(local).items())),
+]
 
 
 def _is_same(first: Any, second: Any) -> bool:
@@ -52,7 +67,8 @@ def _is_same(first: Any, second: Any) -> bool:
         return True
     if type(first) is type(second) and isinstance(first, tuple):
         return len(first) == len(second) and all(map(_is_same, first, second))
-    return type(first) is type(second) and isinstance(first, _PLAIN) and repr(first) == repr(second)
+    is_plain = type(first) is type(second) and isinstance(first, _PLAIN)
+    return is_plain and (first == second if isinstance(first, bytes) else repr(first) == repr(second))
 
 
 def _entries(container: Any) -> list[Iterable[Any]]:
@@ -72,18 +88,18 @@ class PythonState:
     def __init__(self, roots: dict[str, Any], executed: Executed, used: Collection[int] = ()) -> None:
         self.reached: dict[int, Any] = {}
         self._executed, self._used = executed, used
-        self._names = {*executed.looked_up, "forward", "__call__", "__getattr__", "__getitem__"}
+        self._names = {*executed.looked_up, "forward", "_modules", "__call__", "__getattr__", "__getitem__"}
         self._slots: list[tuple[dict[str, Any], str, str]] = []  # a namespace, a name in it, and a label
         self._namespaces: list[tuple[dict[str, Any], dict[str, Any], str]] = []  # of objects, each with a copy
         self._containers: list[tuple[Any, Any, str]] = []  # each with a copy
         self._attributes: list[tuple[Any, str, str]] = []  # those that no dict holds
-        self._arrays: list[tuple[np.ndarray, bytes, str]] = []
+        self._probes: list[tuple[functools.partial[Any], Any, str]] = []  # each with what it gave
         self._generators: list[tuple[Any, type, Any, str]] = []
         self._pending = collections.deque(roots.items())
         self._pending += [("`random`", random.random.__self__), ("`numpy.random`", np.random.rand.__self__)]  # type: ignore[attr-defined]
         self._classes: dict[int, type] = {}  # by the `id` of their namespace
         self._followed: set[types.CodeType] = set()
-        self._reads_all = self._reads_iterators = False
+        self._reads_all = False
         self._follow_code()
         while self._pending:
             label, value = self._pending.popleft()
@@ -106,8 +122,8 @@ class PythonState:
             module = str(namespace.get("__name__"))
             if is_user := is_users(module):
                 self._reads_all |= not _READS_ALL.isdisjoint(code.co_names)
-                self._reads_iterators |= "next" in code.co_names
-            for name in () if module.startswith("tdgraph.") else global_names(code):
+            names = attribute_names(code) if "globals" in code.co_names else global_names(code)
+            for name in () if module.startswith("tdgraph.") else names:
                 if name in namespace:
                     self._global(namespace, name, name, is_user)
 
@@ -128,12 +144,18 @@ class PythonState:
         for name, value in namespace.items():
             if self._is_named(name, value) or (inspect.isfunction(value) and value.__code__ in self._followed):
                 self._slots.append((namespace, name, f"{label}.{name}"))
-                self._pending.append((label if name == "_modules" else f"{label}.{name}", value))
+                self._pending.append(
+                    (label if name in ("_modules", "_buffers", "_parameters") else f"{label}.{name}", value)
+                )
 
     def _visit(self, label: str, value: Any) -> None:
         kind = type(value)
-        if isinstance(value, (Tensor, logging.Logger)) or kind.__module__.startswith("tdgraph.graphed"):
+        if isinstance(value, logging.Logger) or kind.__module__.startswith("tdgraph.graphed"):
             return
+        if isinstance(value, Tensor):
+            return self._namespace(vars(value), label)
+        if value is os and not self._names.isdisjoint(("environ", "getenv")):
+            self._pending.append(("os.environ", os.environ))
         if isinstance(value, types.ModuleType):
             if is_users(value.__name__) or value.__name__.startswith("torch_geometric"):
                 for name in self._names & vars(value).keys():
@@ -143,13 +165,14 @@ class PythonState:
             return self._visit_class(value)
         if isinstance(value, types.FunctionType):
             return self._visit_function(label, value)
-        if isinstance(value, np.ndarray):
-            self._arrays.append((value, value.tobytes(), label))
-        elif isinstance(value, (dict, list, set, collections.deque, bytearray)):
+        if probe := next((probe for kinds, probe in _PROBES if isinstance(value, kinds)), None):
+            self._probes.append((functools.partial(probe, value), probe(value), label))
+            self._pending.append((label, self._probes[-1][1]))
+        elif isinstance(value, (dict, list, set, collections.deque)):
             self._containers.append((value, list(value.items() if isinstance(value, dict) else value), label))
-        elif isinstance(value, weakref.ref):
-            self._pending.append((label, value()))
-        elif isinstance(value, Iterator) and self._reads_iterators:
+        elif isinstance(value, (weakref.ref, types.MappingProxyType)):
+            self._pending.append((label, value() if isinstance(value, weakref.ref) else gc.get_referents(value)[0]))
+        elif isinstance(value, Iterator) and not isinstance(value, io.IOBase):
             raise CannotReplay(f"may advance the iterator `{label}`", "Take its value outside, and pass that in.")
         if isinstance(value, dict):
             self._pending += [
@@ -164,7 +187,8 @@ class PythonState:
         if kind.__dictoffset__ and kind not in _PARTS and kind is not collections.OrderedDict:
             self._namespace(vars(value), label)
             self._attributes.append((value, "__class__", label))
-        for name in [name for base in kind.__mro__ for name in vars(base).get("__slots__", ()) if name in self._names]:
+        members = (item for base in kind.__mro__ if "__slots__" in vars(base) for item in vars(base).items())
+        for name in [name for name, member in members if inspect.ismemberdescriptor(member) and name in self._names]:
             self._attributes.append((value, name, f"{label}.{name}"))
             self._pending.append((f"{label}.{name}", getattr(value, name, None)))
         self._pending.append((label, kind))
@@ -182,7 +206,9 @@ class PythonState:
     def _visit_function(self, label: str, function: types.FunctionType) -> None:
         if function.__code__ not in self._followed and not hasattr(function, "__wrapped__"):
             return
-        self._pending += [(label, part) for part in (function.__defaults__, function.__kwdefaults__)]
+        for name in ("__defaults__", "__kwdefaults__") if is_users(function.__module__) else ():
+            self._attributes.append((function, name, label))
+            self._pending.append((label, getattr(function, name)))
         for name, cell in zip(function.__code__.co_freevars, function.__closure__ or ()):
             if (value := _read(cell, "cell_contents")) is not _ABSENT:
                 self._attributes.append((cell, "cell_contents", name))
@@ -215,18 +241,18 @@ class PythonState:
         is_identical = list(map(len, self._sized)) == self._lengths and all(
             map(operator.is_, self._current(), self._values)
         )
-        if is_identical and not self._arrays:
+        if is_identical and not self._probes:
             return True
-        if self.change(among_arrays=is_identical):
+        if self.change(only_probes=is_identical):
             return False
         if not is_identical:  # equal numbers, or attributes that no code names
             self._remember()
         return True
 
-    def change(self, among_arrays: bool = False) -> str:
+    def change(self, only_probes: bool = False) -> str:
         """The label of a value that has changed, or ""."""
-        labels = (label for array, before, label in self._arrays if array.tobytes() != before)
-        return next(labels if among_arrays else itertools.chain(self._changes(), labels), "")
+        labels = (label for probe, before, label in self._probes if not _is_same(probe(), before))
+        return next(labels if only_probes else itertools.chain(self._changes(), labels), "")
 
     def _changes(self) -> Iterator[str]:
         named = (*self._slots, *self._attributes)
@@ -236,6 +262,8 @@ class PythonState:
         for container, before, label in self._containers:
             now = list(container.items() if isinstance(container, dict) else container)
             if len(now) != len(before) or not all(map(_is_same, now, before)):
+                is_named = isinstance(container, dict) and len(now) == len(before)
+                yield from (f"{label}.{new[0]}" for new, old in zip(now, before) if is_named and not _is_same(new, old))
                 yield label
         for namespace, before, label in self._namespaces:
             if len(namespace) != len(before):
@@ -268,9 +296,9 @@ class PythonState:
             if len(now) != len(before) or not all(map(_is_same, now, before)):
                 container.clear()
                 container.update(before) if isinstance(container, (dict, set)) else container.extend(before)
-        for array, before, _ in self._arrays:
-            if array.tobytes() != before and not array.dtype.hasobject:
-                array[...] = np.frombuffer(before, array.dtype).reshape(array.shape)
+        for probe, before, _ in self._probes:
+            if isinstance(values := probe.args[0], np.ndarray) and probe() != before and not values.dtype.hasobject:
+                values[...] = np.frombuffer(before, values.dtype).reshape(values.shape)
         for rng, kind, before, _ in self._generators:
             _GENERATORS[kind][1](rng, before)
 

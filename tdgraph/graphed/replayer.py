@@ -10,7 +10,6 @@ from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from tdgraph.graphed import autograd
 from tdgraph.graphed.cuda_graphs import CudaGraphs
@@ -132,7 +131,7 @@ class Replayer:
             self._refuse(entry, error)
             return self._plain(inputs)
         result = self._plain(inputs)
-        with contextlib.suppress(CannotReplay):  # there may be no memory for it
+        with contextlib.suppress(CannotReplay, torch.OutOfMemoryError):
             misses[-1][0].grow()
         return result
 
@@ -163,10 +162,7 @@ class Replayer:
         with executed.observing():
             result = self._plain(inputs)
         entry.executed = executed
-        given = set(map(id, inputs.tensors))
-        for output in Inputs([result]).tensors:
-            if id(output) not in given:
-                self._watch_backward(entry, output, [])
+        self._watch_backward(entry, inputs, result)
         return result
 
     def _record(self, entry: Entry, inputs: Inputs, cause: str | Callable[[], str]) -> Any:
@@ -183,10 +179,13 @@ class Replayer:
         assert entry.executed is not None
         trial = Trial(self.function, self.roots, inputs, entry.varying, entry.executed)
         result = trial.call()
+        self._watch_backward(entry, inputs, result)
         entry.executed, failure = trial.executed, trial.failure
         if failure is None:
             try:
                 self._adopt(entry, trial)
+            except torch.OutOfMemoryError:
+                failure = CannotReplay("needs more memory than the device has")
             except CannotReplay as error:
                 failure, entry.failures = error, _MOST_FAILURES
         if failure is not None:
@@ -202,7 +201,7 @@ class Replayer:
             self._give_up(entry, reason)
 
         recording = trial.recording
-        variant = Variant(recording, trial.results, trial.state, entry.varying.is_steady, self._setting, give_up)
+        variant = Variant(recording, trial.results, trial.states, entry.varying.is_steady, self._setting, give_up)
         variant.capacities.choose(list(recording.given.values()))  # so that a call with no rule shows now
         entry.variants = [variant, *entry.variants][:MOST_VARIANTS]
         entry.credit, entry.unused, entry.recordings, entry.failures = (
@@ -211,34 +210,22 @@ class Replayer:
             entry.recordings + 1,
             0,
         )
-        for at, output in trial.outputs.items():
-            sources = [other for other, found in enumerate(recording.derivatives) if found and at in found.feeds]
-            self._watch_backward(entry, output, [trial.outputs[other] for other in sources if other in trial.outputs])
 
-    def _watch_backward(self, entry: Entry, output: Tensor, sources: list[Tensor]) -> None:
-        """The backward passes of the first, plain calls show whether the loop needs what a replay cannot give."""
+    def _watch_backward(self, entry: Entry, inputs: Inputs, result: Any) -> None:
+        """The backward passes of plain calls show whether the loop takes a second derivative, which needs them."""
 
         def look(_: Any) -> None:
             if torch.is_grad_enabled():
                 self._give_up(entry, autograd.SECOND_DERIVATIVE)
-            elif any(autograd.asks_for_gradient(source, node, behind) for source, node, behind in nodes):
-                self._give_up(entry, autograd.INNER_GRADIENT)
 
-        nodes = [
-            (
-                source,
-                source.grad_fn,
-                [node for node, _ in source.grad_fn.next_functions if node and not hasattr(node, "variable")],
-            )
-            for source in sources
-            if source.grad_fn
-        ]
-        if output.grad_fn is not None:
-            output.grad_fn.register_prehook(look)
+        given = set(map(id, inputs.tensors))
+        for output in Inputs([result]).tensors:
+            if output.grad_fn is not None and id(output) not in given:
+                output.grad_fn.register_prehook(look)
 
     def _give_up(self, entry: Entry, reason: str) -> None:
         entry.plain_because, entry.variants = reason, []
-        self._warn(f"The model's calls are plain, since {reason}. To have them replayed, take it within the forward.")
+        self._warn(f"The model's calls are plain, since {reason}.")
 
     def _refuse(self, entry: Entry, error: CannotReplay) -> None:
         entry.refusal, entry.variants = CannotReplay(error.fault, error.remedy, error.line), []  # without its frames

@@ -24,6 +24,7 @@ from tdgraph.graphed.containers import (
 )
 from tdgraph.graphed.graph_batch import GraphBatchView
 from tdgraph.graphed.inputs import Inputs
+from tdgraph.graphed.views import View, split_views
 from tdgraph.internals.storages import BOOKKEEPING
 from tdgraph.internals.symbolic import SYMBOLIC, formula
 from tdgraph.pyg.write import Declarations
@@ -39,10 +40,40 @@ class Filling:
     tensors: Sequence[Tensor]
     numbers: Sequence[Any]
     made: dict[int, Any]
-    repeats_edits: bool = True
+    repeats_edits: bool
 
 
 Builder = Callable[[Filling], Any]
+
+
+@dataclasses.dataclass
+class Results:
+    """How a replay's outputs reach the caller.
+
+    Attributes:
+        formulas: of the numbers among the results.
+        parts: from `split_views`.
+        writes: for each input that the model writes to, its place and that of its new value among the outputs.
+        marked: the inputs on which the model calls `requires_grad_`, with the argument.
+    """
+
+    build: Builder
+    formulas: list[Any]
+    parts: list[int | View]
+    writes: list[tuple[int, int]]
+    marked: list[tuple[int, bool]]
+
+    def __post_init__(self) -> None:
+        bases = [part.base for part in self.parts if isinstance(part, View) and isinstance(part.base, tuple)]
+        # Whether a reshape is a view depends on the strides, and a recording's inputs are contiguous.
+        self.contiguous = {at for kind, at in bases if kind == "inputs"} | {at for at, _ in self.writes}
+
+    def __call__(self, inputs: Inputs, outputs: Sequence[Tensor], numbers: Sequence[Any], repeats_edits: bool) -> Any:
+        tensors = [
+            outputs[part] if isinstance(part, int) else part.make(inputs.tensors, outputs, numbers)
+            for part in self.parts
+        ]
+        return self.build(Filling(inputs, tensors, numbers, {}, repeats_edits))
 
 
 class StandIn:
@@ -50,7 +81,7 @@ class StandIn:
 
     def __init__(self, inputs: Inputs, numbers: Sequence[Any], recorder: Recorder) -> None:
         arguments, tensors, containers, unread = inputs.stand_in(numbers, recorder.input)
-        self._is_fake = recorder.is_fake
+        self._recorder, self._required = recorder, [tensor.requires_grad for tensor in inputs.tensors]
         self.arguments, self.tensors, self.containers = arguments, tensors, containers
         self.outputs: list[Tensor] = []
         self.formulas: list[Any] = []
@@ -60,11 +91,20 @@ class StandIn:
             self._builders.update({id(part): _input(name, at) for at, part in enumerate(parts)})
         self._builders.update({key: _input("unread", at) for key, at in unread.items()})
 
-    def output(self, tensor: Tensor) -> int:
-        self.outputs.append(tensor)
-        return len(self.outputs) - 1
+    def results(self, returned: Any) -> tuple[Results, list[Tensor]]:
+        """For a call that `returned` this: how a replay's outputs reach the caller, and the fake tensors of those."""
+        build, recorder = self._building(returned), self._recorder
+        outputs, parts = split_views(self.outputs, recorder, self.formulas)
+        writes, marked = [], []
+        for at, fake in enumerate(self.tensors):
+            if recorder.slot(fake).writes:
+                writes.append((at, len(outputs)))
+                outputs.append(fake)
+            if fake.is_leaf and fake.requires_grad != self._required[at]:
+                marked.append((at, fake.requires_grad))
+        return Results(build, self.formulas, parts, writes, marked), outputs
 
-    def results(self, returned: Any) -> Builder:
+    def _building(self, returned: Any) -> Builder:
         """What makes the call's result from a replay's tensors, and repeats its assignments to the arguments."""
         result, edits = self._builder(returned), list(self._edits())
 
@@ -111,8 +151,9 @@ class StandIn:
         if isinstance(value, weakref.ref):  # to a storage's graph
             parent = self._builder(value())
             return lambda filling: weakref.ref(parent(filling))
-        if kind == TENSOR and self._is_fake(value):
-            self._builders[key] = _filled("tensors", self.output(value))
+        if kind == TENSOR and self._recorder.is_fake(value):
+            self._builders[key] = _filled("tensors", len(self.outputs))
+            self.outputs.append(value)
             return self._builders[key]
         if kind in (TENSOR, CONSTANT) or isinstance(value, Declarations):  # a real tensor is the model's own
             return lambda _: value

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -78,7 +78,7 @@ class Runner:
     def forward(self, tensors: Sequence[Tensor], given: Sequence[int]) -> list[Tensor]:
         """The results of `Program.forward`. Autograd and autocast must be off."""
         for at, buffer in self._inputs.items():
-            corner(buffer, tensors[at].shape).copy_(tensors[at], non_blocking=buffer.is_cuda)
+            corner(buffer, tensors[at].shape).copy_(tensors[at])
         for buffer, tensor in self._foreign:
             buffer.copy_(tensor)
         if (counts := self._count(*given)) != self._last_counts:
@@ -95,9 +95,7 @@ class Runner:
         self, used: Used, gradients: Sequence[Tensor], saved: list[Tensor], is_moved: bool
     ) -> dict[int, Tensor]:
         """The padded gradients by leaf. If `is_moved`, `saved` is a copy of what `forward` gave."""
-        for at, gradient in zip(used, gradients):
-            if at in self._tangents:
-                corner(self._tangents[at], gradient.shape).copy_(gradient)
+        self._fill(used, gradients)
         self._backwards.add(used)
         if used not in self._replays:
             results = self._run_backward(used, saved)
@@ -108,9 +106,19 @@ class Runner:
             results = self._replay(used)
         return dict(zip(self.program.backward(used)[1], results))
 
-    def _run_backward(self, used: Used, saved: Sequence[Tensor]) -> list[Tensor]:
+    def inner_gradients(self, at: int, gradient: Tensor, saved: list[Tensor]) -> dict[int, Tensor]:
+        """What the `gradient` of one output gives the outputs that it is computed from. This is never captured."""
+        self._fill((at,), [gradient])
+        return dict(zip(self.program.backward((at,), True)[1], self._run_backward((at,), saved, True)))
+
+    def _fill(self, used: Used, gradients: Sequence[Tensor]) -> None:
+        for at, gradient in zip(used, gradients):
+            if at in self._tangents:
+                corner(self._tangents[at], gradient.shape).copy_(gradient)
+
+    def _run_backward(self, used: Used, saved: Sequence[Tensor], is_inner: bool = False) -> list[Tensor]:
         tangents = [buffer for at, buffer in self._tangents.items() if at in used]
-        return self.program.backward(used)[0](*tangents, *saved, *self._captured)
+        return self.program.backward(used, is_inner)[0](*tangents, *saved, *self._captured)
 
     def _replay(self, used: Used | None) -> list[Tensor]:
         replay, results = self._replays[used]
@@ -143,8 +151,10 @@ class Runner:
 
 
 @contextlib.contextmanager
-def _as_refusal() -> Any:
+def _as_refusal() -> Iterator[None]:
     try:
         yield
+    except torch.OutOfMemoryError:
+        raise
     except RuntimeError as error:
         raise CannotReplay(f"could not be captured as a CUDA graph: {error}") from error

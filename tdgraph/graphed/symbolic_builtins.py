@@ -38,14 +38,14 @@ _HAS_CALL_FLAG = sys.version_info >= (3, 11)  # the lowest bit of LOAD_GLOBAL's 
 
 
 def _is_recorded(value: Any) -> bool:
-    return isinstance(value, (*SYMBOLIC, FakeTensor)) and thread.observer is not None
+    return isinstance(value, (*SYMBOLIC, torch.Tensor)) and thread.observer is not None
 
 
 def _conversion(plain: type, symbolic: Callable[[Any], Any]) -> Callable[..., Any]:
     def convert(*args: Any, **kwargs: Any) -> Any:
         if len(args) != 1 or not _is_recorded(args[0]):
             return plain(*args, **kwargs)
-        number = args[0].item() if isinstance(args[0], FakeTensor) else args[0]
+        number = args[0].item() if isinstance(args[0], torch.Tensor) else args[0]
         return symbolic(number) if isinstance(number, (torch.SymInt, torch.SymFloat)) else plain(number)
 
     return convert
@@ -88,6 +88,7 @@ _STAND_INS: dict[str, Any] = {
     "max": _extreme(max, torch.sym_max),
     "min": _extreme(min, torch.sym_min),
     "isinstance": lambda value, kinds: isinstance(value, kinds) or isinstance(example(value), kinds),
+    "type": lambda *args: type(*map(example, args)),
     "getattr": _lookup(getattr),
     "hasattr": _lookup(hasattr),
     "math": SimpleNamespace(**{**vars(math), "sqrt": _sqrt}),
@@ -143,7 +144,9 @@ def symbolic_builtins(known: Executed, observer: Executed) -> Iterator[None]:
     """Rewrites the functions whose code is `known` to run, and tells `observer` what each copy stands for."""
     vars(builtins).update({_PREFIX + name: stand_in for name, stand_in in _STAND_INS.items()})
     files = {
-        code.co_filename for code, names in known.code.items() if not str(names.get("__name__")).startswith("torch.")
+        code.co_filename
+        for code, names in known.code.items()
+        if not str(names.get("__name__")).startswith("torch.") or names["__name__"] == "torch.nn.modules.batchnorm"
     }
 
     def may_run(function: FunctionType) -> bool:

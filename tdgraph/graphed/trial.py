@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import math
 import warnings
 from collections.abc import Callable, Iterator
@@ -14,10 +15,11 @@ from torch import Tensor
 from tdgraph.graphed.executed import Executed, is_users
 from tdgraph.graphed.inputs import Inputs
 from tdgraph.graphed.python_state import PythonState
-from tdgraph.graphed.results import Filling, StandIn, differences
+from tdgraph.graphed.results import Results, StandIn, differences
 from tdgraph.graphed.symbolic_builtins import symbolic_builtins
-from tdgraph.graphed.variant import Results
+from tdgraph.graphed.variant import overlaps
 from tdgraph.graphed.varying import VaryingSizes
+from tdgraph.internals import encoder
 from tdgraph.internals.torch import ordinary_tensors
 from tdgraph.static import sizes
 from tdgraph.static.errors import LIBRARIES, CannotReplay, Line
@@ -42,6 +44,7 @@ class Trial:
     recording: Recording
     results: Results
     state: PythonState
+    states: list[PythonState]
     _evidence: Evidence
 
     def __init__(
@@ -56,9 +59,14 @@ class Trial:
         self.failure: CannotReplay | None = None
         roots = roots | {f"an argument's {type(other).__name__}": other for other in inputs.others}
         try:
+            if any(map(encoder.skips_its_check, roots["model"].modules())):
+                raise CannotReplay("has a TransformerEncoder with mask_check=False", "Leave that argument out.")
             with _leaving_no_trace(PythonState(roots, known)):
                 self._record(varying, known)
             self.state = PythonState(roots, self.executed, set(map(id, self.recording.captured.values())))
+            self.states = [self.state]
+            if any(is_users(namespace.get("__name__")) for namespace in self._backward.code.values()):
+                self.states.append(PythonState(roots, self._backward))
             self._refuse_hidden_tensors()
         except CannotReplay as error:
             self.failure = error
@@ -89,22 +97,19 @@ class Trial:
     def _record_with(self, recorder: Recorder, varying: VaryingSizes, known: Executed) -> None:
         symbols = list(map(recorder.env.symbol, varying.values(self.inputs.numbers) or ()))
         stand_in = StandIn(self.inputs, varying.numbers(symbols), recorder)
-        required = [tensor.requires_grad for tensor in self.inputs.tensors]
+        self._backward = Executed()
+        self._backward.originals = self.executed.originals
 
         def run() -> list[Tensor]:
             args, kwargs = stand_in.arguments
-            build = stand_in.results(self.function(*args, **kwargs))
-            writes, marked = [], []
-            for at, outside in enumerate(recorder.inputs):
-                if recorder.slot(outside.fake).writes:
-                    writes.append((at, stand_in.output(outside.fake)))
-                if outside.fake.is_leaf and outside.fake.requires_grad != required[at]:
-                    marked.append((at, outside.fake.requires_grad))
-            self.results = Results(build, stand_in.formulas, writes, marked)
-            return stand_in.outputs
+            self.results, outputs = stand_in.results(self.function(*args, **kwargs))
+            return outputs
 
         with self.executed.observing():
-            self.recording, self._evidence = record(recorder, run, known.takes_derivatives)
+            self.recording, self._evidence = record(recorder, run, known.takes_derivatives, self._backward.observing())
+        self.executed.code |= self._backward.code
+        self.executed.looked_up |= self._backward.looked_up
+        self.executed.draw = self.executed.draw or self._backward.draw
         if self.executed.draw:
             raise _draws(*self.executed.draw)
 
@@ -144,26 +149,21 @@ class Trial:
         return returned
 
     def _compare(self, returned: Any) -> None:
-        recording, results = self.recording, self._evidence.results
-        count, is_drawn = len(recording.tangents), dict(zip(map(id, results), recording.is_random))
+        recording, results = self.recording, [result.contiguous() for result in self._evidence.results]
+        count, drawn = len(recording.tangents), list(itertools.compress(results, recording.is_random))
         values = recording.given | recording.read
         numbers = sizes.on_host(list(values), self.results.formulas)(*values.values())
         kinds = {value.dtype for node in recording.graph.nodes for value in node.outputs if value is not None}
         tolerance = max([torch.finfo(kind).eps ** 0.4 for kind in kinds if kind.is_floating_point], default=0)
-        filling = Filling(self.inputs, results[:count], numbers, {}, repeats_edits=False)
-        self.outputs: dict[int, Tensor] = {}
-        pairs = list(differences(self.results.build(filling), returned, set()))
+        pairs = list(differences(self.results(self.inputs, results[:count], numbers, False), returned, set()))
         pairs += [(results[output], self.inputs.tensors[at]) for at, output in self.results.writes]
-        places = {id(result): at for at, result in enumerate(results[:count])}
         for mine, plain in [*pairs, *zip(results[count:], recording.written)]:
             if not (
-                is_drawn.get(id(mine))
+                (isinstance(mine, Tensor) and any(overlaps(mine, other) for other in drawn))
                 or _agree(mine, plain, tolerance)
                 or (recording.has_random_sizes and type(mine) is type(plain))
             ):
                 raise CannotReplay("gives another result while it is recorded", _NOTICES)
-            if id(mine) in places:
-                self.outputs[places[id(mine)]] = plain
         del self._evidence
 
 
@@ -196,12 +196,15 @@ def _leaving_no_trace(state: PythonState) -> Iterator[None]:
 
 
 def _draws(what: str, line: Line | None) -> CannotReplay:
-    remedy = "Draw with torch, as by `torch.rand`, and seed outside the forward."
+    remedy = "Draw with torch, as by `torch.rand`, and seed outside the forward. Pass the time in as a tensor."
     return CannotReplay(f"draws from or seeds {what if '`' in what else f'`{what}`'}", remedy, line)
 
 
 def _changes(label: str) -> CannotReplay:
-    remedy = "Return what it keeps, or keep it in a buffer that it writes in place, as by `self.count.add_(1)`."
+    remedy = (
+        "Return what it keeps, or keep it in a buffer that it writes in place, as by `self.count.add_(1)`. If that "
+        "code is not yours, capture the submodules, as the encoder of a VGAE."
+    )
     return CannotReplay(f"changes `{label}` at each call", remedy)
 
 

@@ -16,7 +16,7 @@ from tdgraph.graphed.capacities import Capacities
 from tdgraph.graphed.cuda_graphs import CudaGraphs
 from tdgraph.graphed.inputs import Inputs
 from tdgraph.graphed.python_state import PythonState
-from tdgraph.graphed.results import Builder, Filling
+from tdgraph.graphed.results import Results
 from tdgraph.graphed.runner import Runner, Used, corner
 from tdgraph.internals import dispatch
 from tdgraph.internals.torch import ordinary_tensors
@@ -36,23 +36,8 @@ class Miss(enum.Enum):
     GUARD = "a guard had failed"
     FAULT = "an index or another value was out of range"
     SIZE = "a size from the data was far beyond its capacity"
-    SHARED = "an input that the model writes to shared its memory"
-
-
-@dataclasses.dataclass
-class Results:
-    """How a replay's outputs reach the caller.
-
-    Attributes:
-        formulas: of the numbers among the results.
-        writes: for each input that the model writes to, its place and that of its new value among the outputs.
-        marked: the inputs on which the model calls `requires_grad_`, with the argument.
-    """
-
-    build: Builder
-    formulas: list[Any]
-    writes: list[tuple[int, int]]
-    marked: list[tuple[int, bool]]
+    MEMORY = "there was no memory for a larger capacity"
+    SHARED = "an input that the model writes to, or returns a view of, shared its memory or was not contiguous"
 
 
 @dataclasses.dataclass
@@ -69,13 +54,18 @@ def _layouts(tensors: list[Tensor]) -> list[Any]:
 
 
 class Variant:
-    """`give_up` takes a reason for which the calls with this variant's key must be plain from now on."""
+    """Replays calls by one recording.
+
+    Args:
+        states: what the call reads; and what its backward pass does, if code of the user's runs in that.
+        give_up: takes a reason for which the calls with this variant's key must be plain from now on.
+    """
 
     def __init__(
-        self, recording: Recording, results: Results, state: PythonState, is_steady: Sequence[bool], setting: Setting,
-        give_up: Callable[[str], None],
+        self, recording: Recording, results: Results, states: Sequence[PythonState], is_steady: Sequence[bool],
+        setting: Setting, give_up: Callable[[str], None],
     ) -> None:  # fmt: skip
-        self.recording, self.results, self.state, self.replays = recording, results, state, 0
+        self.recording, self.results, self.state, self._backward_states = recording, results, states[0], states[1:]
         self._setting, self._give_up, self._plan = setting, give_up, Plan(recording.derivatives)
         self._backwards: set[Used] = {tuple(self._plan.open)} if len(self._plan.open) == 1 else set()
         self.capacities = Capacities(recording, is_steady, self._runner)
@@ -110,7 +100,7 @@ class Variant:
             program = Program(self.recording, capacities, self._setting.compiles)
             with ordinary_tensors():
                 return Runner(program, self._setting.graphs_for(self.recording.device), self._backwards)
-        except CannotReplay:
+        except (CannotReplay, torch.OutOfMemoryError):
             raise
         except Exception as error:
             raise CannotReplay(f"could not be padded ({type(error).__name__}: {error})") from error
@@ -138,9 +128,15 @@ class Variant:
             with torch.no_grad(), dispatch.without_autocast():
                 if not self._is_current():
                     return Miss.STATE
+                if not all(inputs.tensors[at].is_contiguous() for at in self.results.contiguous):
+                    return Miss.SHARED
                 if (self.results.writes or self.recording.written) and self._writes_shared_memory(inputs):
                     return Miss.SHARED
-                if isinstance(found := self._forward(inputs.tensors, given), Miss):
+                try:
+                    found = self._forward(inputs.tensors, given)
+                except torch.OutOfMemoryError:
+                    return Miss.MEMORY
+                if isinstance(found, Miss):
                     return found
                 runner, values, results = found
                 outputs = [
@@ -150,9 +146,8 @@ class Variant:
                 for targets, places in self._writes:
                     dispatch.copy_all(targets, [results[place] for place in places])
                 mark_written(self.recording.counted)
-            self.replays += 1
             self._hand_over(inputs.tensors, outputs, runner, results[len(results) - len(runner.program.saved) :])
-        return self.results.build(Filling(inputs, outputs, self._numbers(*values), {}))
+        return self.results(inputs, outputs, self._numbers(*values), True)
 
     def _writes_shared_memory(self, inputs: Inputs) -> bool:
         addresses = [tensor.untyped_storage().data_ptr() for tensor in inputs.tensors]
@@ -211,7 +206,13 @@ class Variant:
         if self._plan.derivatives:
             watched = [self.recording.captured[value] for value in runner.program.read_in_backward]
             pending = Pending(
-                self._plan, runner, self._setting.memory, saved if self._plan.open else [], watched, self._give_up
+                self._plan,
+                runner,
+                self._setting.memory,
+                saved if self._plan.open else [],
+                watched,
+                self._backward_states,
+                self._give_up,
             )
             self._setting.memory.claim(pending)
             with torch.enable_grad():
@@ -231,7 +232,7 @@ class Variant:
         known = self._symbols[: len(self._failed)]
         for guard, line in self.recording.guards.items():
             if guard.free_symbols <= set(known) and not _holding(sizes.on_host(known, [guard], True), self._failed):
-                return f"it depends on a size or a value that keeps changing ({line}), as a branch or a `range` does"
+                return f"it branches or loops on a size, a value or an integer that keeps changing ({line})"
         return miss.value
 
 

@@ -142,7 +142,7 @@ def is_running_other_tracer() -> bool:
 
 backward_pass_number = torch._C._current_graph_task_id  # -1 outside a backward pass
 retains_graph = torch._C._autograd._get_current_graph_task_keep_graph
-will_run = torch._C._will_engine_execute_node
+is_full_backward = torch.autograd._is_checkpoint_valid  # not `autograd.grad`, and with no `inputs`
 
 
 def has_function_mode() -> bool:
@@ -169,6 +169,16 @@ def may_be_recomputed() -> bool:
         or torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
         or not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())  # within a Function's forward
     )
+
+
+@contextlib.contextmanager
+def own_cublas_workspace() -> Iterator[None]:
+    """A graph that is captured within this gets a workspace in its own pool. Any other may be freed while it lives."""
+    torch._C._cuda_clearCublasWorkspaces()
+    try:
+        yield
+    finally:
+        torch._C._cuda_clearCublasWorkspaces()
 
 
 def borrowed(tensor: Tensor) -> Tensor:

@@ -47,6 +47,10 @@ def require_all() -> None:
 
 def _require_torch() -> None:
     require("torch.optim.optimizer", "_global_optimizer_pre_hooks", "_global_optimizer_post_hooks")
+    require(
+        "torch.nn.modules.module",
+        *(f"_global_{kind}_hooks" for kind in ("forward", "forward_pre", "backward", "backward_pre")),
+    )
     require("torch", "Tensor._base")
     require("torch", "_C._are_functorch_transforms_active", "_C._functorch.is_legacy_batchedtensor", "_C._is_tracing")
     require("torch", "_C._len_torch_dispatch_stack", "_C._nn._parse_to", "_assert_async", "_check")
@@ -69,7 +73,7 @@ def _require_recording() -> None:
     require("torch.utils._sympy.functions", "FloorDiv", "Max", "Min")
     require("torch.utils._sympy.printers", "PythonPrinter")
     require("torch.autograd", "_force_original_view_tracking", "_get_sequence_nr", "Variable._execution_engine")
-    require("torch", "_foreach_copy_", "_foreach_mul", "_foreach_add_", "_fused_adam_", "_fused_adamw_", "_fused_sgd_")
+    require("torch", "_foreach_copy_", "_foreach_mul", "_fused_adam_", "_fused_adamw_", "_fused_sgd_")
     require(
         "torch",
         "_segment_reduce",
@@ -77,8 +81,9 @@ def _require_recording() -> None:
         "Tensor._backward_hooks",
         "ops.aten._scaled_dot_product_efficient_attention",
     )
+    require("torch", "_weight_norm", "_nested_tensor_from_mask_left_aligned", "autograd._is_checkpoint_valid")
     require("torch._C", "_DisableAutocast", "_current_autograd_node", "_current_graph_task_id", "_is_fwd_grad_enabled")
-    require("torch._C", "_will_engine_execute_node", "_construct_storage_from_data_pointer", "_get_dispatch_mode")
+    require("torch._C", "_construct_storage_from_data_pointer", "_get_dispatch_mode")
     require("torch._C", "_get_function_stack_at", "_get_fp32_precision_getter", "_get_deterministic_algorithms")
     require("torch._C._autograd", "_get_current_graph_task_keep_graph", "_top_saved_tensors_default_hooks")
 

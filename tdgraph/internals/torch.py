@@ -136,3 +136,15 @@ def has_hooks(module: torch.nn.Module) -> bool:
 def base_of(view: Tensor) -> Tensor | None:
     """The tensor that `view` is a view of."""
     return view._base
+
+
+def has_global_hooks() -> bool:
+    hooks = torch.nn.modules.module
+    forward = hooks._global_forward_hooks or hooks._global_forward_pre_hooks
+    return bool(forward or hooks._global_backward_hooks or hooks._global_backward_pre_hooks)
+
+
+def calling_module(depth: int) -> Any:
+    """The module whose `__call__` is so many frames above the caller, or None."""
+    frame = sys._getframe(depth + 1)
+    return frame.f_locals.get("self") if frame.f_globals is vars(torch.nn.modules.module) else None

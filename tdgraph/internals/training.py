@@ -9,7 +9,6 @@ from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimize
 from torch.utils._pytree import tree_map_only as tree_map_only
 
 fused_adam, fused_adamw, fused_sgd = torch._fused_adam_, torch._fused_adamw_, torch._fused_sgd_
-add_to_all = torch._foreach_add_
 
 
 def has_own_step(optimizer: Any) -> bool:

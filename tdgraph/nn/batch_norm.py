@@ -15,12 +15,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.fx import Proxy
-from torch.nn.modules import module as all_modules
 from torch.overrides import has_torch_function
 from torch_geometric import nn as pyg
 
 from tdgraph import kernels
-from tdgraph.internals.torch import has_hooks, is_plain_eager, is_raw
+from tdgraph.internals.torch import has_global_hooks, has_hooks, is_plain_eager, is_raw
 from tdgraph.ops.batch_norm import eager_batch_norm
 
 LEAST_VALUES = 1 << 17  # of an input; below this, autograd in Python costs more than the kernel saves
@@ -78,9 +77,7 @@ def _on_kernel(norm: Any, x: Any, relu: bool) -> Tensor | None:
 
 def _may_skip(module: torch.nn.Module) -> bool:
     """Whether a call of `module` is its class's `forward` and nothing else."""
-    kinds = ("forward", "forward_pre", "backward", "backward_pre")
-    is_watched = has_hooks(module) or any(getattr(all_modules, f"_global_{kind}_hooks") for kind in kinds)
-    return not is_watched and "forward" not in vars(module)
+    return not (has_hooks(module) or has_global_hooks()) and "forward" not in vars(module)
 
 
 def _is_relu(activation: Any) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from typing import Any, NamedTuple
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor
 
 from tdgraph.internals import dispatch
 from tdgraph.static.errors import CannotReplay
+from tdgraph.static.graph import Value
 from tdgraph.static.recorder import Recorder
 
 # Errors of a backward pass that the plain model has too, and that matter only if the user runs one.
@@ -20,13 +22,13 @@ class Derivative(NamedTuple):
 
     Attributes:
         leaves: the places in `Recording.leaves` that its gradient reaches.
-        feeds: the other outputs that are computed from it.
+        sources: the other outputs that it is computed from.
         spends: the outputs that have no backward pass after this one's, unless that retains the graph.
         error: what its backward pass raises.
     """
 
     leaves: frozenset[int]
-    feeds: tuple[int, ...]
+    sources: tuple[int, ...]
     spends: frozenset[int]
     error: str
 
@@ -49,13 +51,22 @@ class Backward:
 
         seeds = {at: self._seed(output) for at, output in enumerate(outputs) if reaches[at]}
         self.tangents = [recorder.known(seeds[at]).value if at in seeds else None for at in range(len(outputs))]
-        errors, gradients = {}, []  # type: ignore[var-annotated]
-        state = self._writes()
+        nodes = [output.grad_fn if reaches[at] else None for at, output in enumerate(outputs)]
+        sources = [
+            tuple(at for at, node in enumerate(nodes) if node in walk and node is not last)
+            for walk, last in zip(walks, nodes)
+        ]
+        inner = sorted({at for found in sources for at in found})
+        wanted, errors, state = [*variables.values(), *(outputs[at] for at in inner)], {}, self._writes()
+
+        def pull(chosen: Collection[int]) -> Any:
+            tensors = [outputs[at] for at in chosen]
+            return _gradients(tensors, wanted, [seeds[at] for at in chosen]) if chosen else [None] * len(wanted)
+
         with dispatch.without_hooks(list(variables.values())), dispatch.without_autocast():
-            pull = lambda chosen: _gradients([outputs[at] for at in chosen], variables, [seeds[at] for at in chosen])  # noqa: E731
-            if seeds and isinstance(gradients := pull(seeds), str):
+            if isinstance(gradients := pull(seeds), str):
                 errors = {at: found for at in seeds if isinstance(found := pull([at]), str)}
-                gradients = pull(sound) if (sound := [at for at in seeds if at not in errors]) else []
+                gradients = pull([at for at in seeds if at not in errors])
             totals: list[Any] = [None] * len(self.leaves)
             for key, gradient in zip(variables, gradients):
                 if gradient is not None:
@@ -64,23 +75,18 @@ class Backward:
         if state != self._writes():
             remedy = "Keep batch norm out of checkpointed parts, and write to buffers in the forward pass only."
             raise CannotReplay("writes to a buffer or an input in its backward pass", remedy)
-        self.gradients = [None if total is None else recorder.known(recorder.faked(total)).value for total in totals]
+        self.gradients = list(map(self._value, totals))
+        by_output = dict(zip(inner, gradients[len(variables) :]))
+        self.inner = [self._value(by_output.get(at)) for at in range(len(outputs))]
         holders = [set(filter(dispatch.frees_tensors, walk)) for walk in walks]
+        spends = [frozenset(at for at, other in enumerate(holders) if other & held) for held in holders]
         self.derivatives = [
-            Derivative(
-                reaches[at],
-                tuple(
-                    other
-                    for other, walk in enumerate(walks)
-                    if other != at and output.grad_fn in walk and outputs[other].grad_fn is not output.grad_fn
-                ),
-                frozenset(other for other, held in enumerate(holders) if held & holders[at]),
-                errors.get(at, ""),
-            )
-            if output.requires_grad
-            else None
+            Derivative(reaches[at], sources[at], spends[at], errors.get(at, "")) if output.requires_grad else None
             for at, output in enumerate(outputs)
         ]
+
+    def _value(self, gradient: Tensor | None) -> Value | None:
+        return None if gradient is None else self.recorder.known(self.recorder.faked(gradient)).value
 
     def _seed(self, output: Tensor) -> Tensor:
         with dispatch.without_modes():
@@ -92,10 +98,10 @@ class Backward:
         return sum(self.recorder.slot(tensor.fake).writes for tensor in outside)
 
 
-def _gradients(outputs: list[Tensor], leaves: dict[int, Tensor], seeds: list[Tensor]) -> Any:
+def _gradients(outputs: list[Tensor], inputs: list[Tensor], seeds: list[Tensor]) -> Any:
     """The gradients, or the message of an error that the plain model has too."""
     try:
-        return torch.autograd.grad(outputs, list(leaves.values()), seeds, retain_graph=True, allow_unused=True)
+        return torch.autograd.grad(outputs, inputs, seeds, retain_graph=True, allow_unused=True)
     except RuntimeError as error:
         if not any(text in str(error) for text in _PLAIN_ERRORS):
             raise

@@ -70,7 +70,13 @@ def _batch_norm(
         rows = input if input.dim() == 2 else input.movedim(1, -1).flatten(0, -2)
         if rows.shape[0] < 2:
             raise ValueError("batch norm needs more than one row")
-        out = batch_norm(rows, running_mean, running_var, weight, bias, float(momentum), eps)
+        if is_symbolic(momentum):  # a plain average, as for `momentum=None`
+            latest = [torch.zeros_like(running) for running in (running_mean, running_var)]
+            out = batch_norm(rows, latest[0], latest[1], weight, bias, 1.0, eps)
+            for running, value in zip((running_mean, running_var), latest):
+                running.data.add_((value - running) * momentum)
+        else:
+            out = batch_norm(rows, running_mean, running_var, weight, bias, float(momentum), eps)
         return out if input.dim() == 2 else out.view(input.movedim(1, -1).shape).movedim(-1, 1).contiguous()
     if not (torch.is_grad_enabled() and any(getattr(part, "requires_grad", False) for part in (input, weight, bias))):
         return BATCH_NORM_IN_EVAL(input, weight, bias, running_mean, running_var, momentum, eps)[0]

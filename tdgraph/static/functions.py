@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from tdgraph.internals import encoder
 from tdgraph.internals.symbolic import example
 from tdgraph.static.composites import COMPOSITES, opened
 from tdgraph.static.errors import CannotReplay, Line, current_line, package_of
@@ -66,6 +67,8 @@ class CallLog(TorchFunctionMode):
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if function is encoder.IS_LEFT_ALIGNED:
+            return encoder.answer_as_nested(*args)
         result = self.run(function, args, kwargs)
         name = getattr(function, "__name__", "")
         has_effect = name == "__setitem__" or any(isinstance(part, Tensor) for part in as_list(result))

@@ -18,10 +18,11 @@ import torch
 from torch import Tensor
 
 from tdgraph.internals.dispatch import schema
+from tdgraph.internals.torch import base_of
 from tdgraph.ops.padded_index import padded_index
 from tdgraph.static import sizes
 from tdgraph.static.errors import CannotReplay, no_rule
-from tdgraph.static.graph import Node, Size, Value, as_list, invoke, mapped, varies
+from tdgraph.static.graph import Node, Size, Value, as_list, invoke, is_view, mapped, varies
 
 Rule = Callable[["Padder", Node], Any]
 RULES: dict[str, Rule] = {}
@@ -73,6 +74,7 @@ class Padder:
         faults: tensors that are not all zero if the plain call would have raised an error.
         guards: conditions on sizes that the rules rely on.
         zeroed: the values whose padding is known to be zero.
+        live: by `id`, the tensors that the user may write between the two passes, so that a copy must be one.
     """
 
     def __init__(
@@ -88,6 +90,7 @@ class Padder:
         self.faults: list[Tensor] = []
         self.guards: dict[Any, None] = {}
         self.zeroed: set[Value] = set()
+        self.live: dict[int, Tensor] = {}
         self.memo: dict[Any, Any] = {}
         self._filled: dict[Value, dict[Any, Tensor]] = {}
 
@@ -102,7 +105,9 @@ class Padder:
             raise
         for value, tensor in zip(node.outputs, results):
             if value is not None:
-                self.tensors[value] = self.fit(tensor, value.shape).to(value.dtype)
+                tensor = self.fit(tensor, value.shape).to(value.dtype)
+                is_alias = not is_view(node.op) and (id(tensor) in self.live or id(base_of(tensor)) in self.live)
+                self.tensors[value] = tensor.clone() if is_alias else tensor
 
     def forget(self, value: Value) -> None:
         self.tensors.pop(value, None)
@@ -112,6 +117,8 @@ class Padder:
 
     @_memo
     def capacity(self, size: Size) -> int:
+        if isinstance(size, sizes.Grid):
+            return math.prod(map(self.capacity, size.args))
         size = sizes.normal(size)
         self.require(size >= 0)
         return max(sizes.bounds(self.equal.get(size, size), self.capacities)[1], 0)
@@ -188,6 +195,9 @@ class Padder:
     @_memo
     def is_padding(self, size: Size) -> Tensor:
         """bool [capacity]"""
+        if isinstance(size, sizes.Grid):
+            shape = tuple(map(sizes.normal, size.args))
+            return self.padding_of(shape).expand(self.shape(shape)).reshape(-1)
         return self.positions(size) >= self.count(size)
 
     @_memo

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor
 
 from tdgraph.internals import dispatch
+from tdgraph.static import sizes
 from tdgraph.static.codegen import as_function
 from tdgraph.static.errors import CannotReplay
 from tdgraph.static.graph import Graph, Node, Value, is_view, varies
@@ -37,7 +39,7 @@ class Program:
 
     def __init__(self, recording: Recording, capacities: Mapping[Any, int], compile: bool = False) -> None:
         self.recording, self.capacities, self.compiles = recording, dict(capacities), compile
-        self._backwards: dict[tuple[int, ...], tuple[Callable[..., list[Tensor]], list[int]]] = {}
+        self._backwards: dict[Any, tuple[Callable[..., list[Tensor]], list[int]]] = {}
         device = recording.device
         with (
             torch.inference_mode(False), torch.no_grad(), dispatch.without_autocast(), dispatch.without_modes(),
@@ -71,6 +73,7 @@ class Program:
                     tensor.detach() if is_there else torch.zeros(shape, dtype=value.dtype, device=device)
                 )
                 outside[value] = tracer.placeholder(pad[value])
+                pad.live |= {id(pad[value]): pad[value]} if value in recording.captured else {}
         for value in used & recording.constants.keys():
             pad.tensors[value] = recording.constants[value].to(device)
             tracer.constant(pad[value])
@@ -98,31 +101,36 @@ class Program:
         arguments = [*self.inputs.values(), *self.counts.values()]
         # A view costs nothing to make again, and what is saved must not overlap.
         made = [value for node in forward if not is_view(node.op) for value in node.outputs if value is not None]
-        backward = graph.needed_for(results["gradients"], made)
-        needed = {*results["gradients"], *(value for node in backward for value in node.inputs)}
+        gradients = [*results["gradients"], *results["inner"]]
+        backward = graph.needed_for(gradients, made)
+        needed = {*gradients, *(value for node in backward for value in node.inputs)}
         self.saved = [value for value in (*arguments, *made) if value in needed]
         self.read_in_backward = [value for value, static in self.captured.items() if static in needed]
-        self._backward = Graph(backward, {"gradients": results["gradients"]})
+        self._backward = Graph(backward, {name: results[name] for name in ("gradients", "inner")})
         used = {*needed, *wanted, *(value for node in forward for value in node.inputs)}
         self.constants = {value: tensor for value, tensor in self.constants.items() if value in used}
         self.forward = self._function(forward, [*arguments, *self.captured.values()], [*wanted, *self.saved])
 
-    def backward(self, used: tuple[int, ...]) -> tuple[Callable[..., list[Tensor]], list[int]]:
-        """The function for the gradients of these outputs, and the places of the leaves whose gradients it returns."""
-        if used not in self._backwards:
+    def backward(self, used: tuple[int, ...], is_inner: bool = False) -> tuple[Callable[..., list[Tensor]], list[int]]:
+        """The function for the gradients of these outputs, and the places of the leaves whose gradients it returns.
+
+        With `is_inner`, it returns those of the other outputs that these are computed from, instead.
+        """
+        if (used, is_inner) not in self._backwards:
             present = [value for at, value in self.tangents.items() if at in used]
             graph = without_tangents(
                 self._backward, present, [value for value in self.tangents.values() if value not in present]
             )
-            derivatives, gradients = self.recording.derivatives, graph.results["gradients"]
-            reached = sorted({leaf for at in used for leaf in derivatives[at].leaves})  # type: ignore[union-attr]
-            leaves = [leaf for leaf in reached if gradients[leaf] is not None]
-            wanted = [gradients[leaf] for leaf in leaves]
+            found: list[Any] = [self.recording.derivatives[at] for at in used]
+            gradients = graph.results["inner" if is_inner else "gradients"]
+            reached = sorted({place for part in found for place in (part.sources if is_inner else part.leaves)})
+            places = [place for place in reached if gradients[place] is not None]
+            wanted = [gradients[place] for place in places]
             function = self._function(
                 graph.needed_for(wanted), [*present, *self.saved, *self.captured.values()], wanted
             )
-            self._backwards[used] = function, leaves
-        return self._backwards[used]
+            self._backwards[used, is_inner] = function, places
+        return self._backwards[used, is_inner]
 
     def _function(self, nodes: list[Node], arguments: Sequence[Value], results: Sequence[Value]) -> Any:
         function = as_function(nodes, arguments, results, self.constants, in_place=not self.compiles)
@@ -168,3 +176,10 @@ def sized_symbols(recording: Recording) -> list[Any]:
     values = [*recording.inputs, *(value for node in recording.graph.nodes for value in node.outputs if value)]
     found = {symbol for value in values for size in value.shape if varies(size) for symbol in size.free_symbols}
     return [symbol for symbol in (*recording.given, *recording.read) if symbol in found]
+
+
+def work(recording: Recording) -> Any:
+    """A formula for the number of entries that a call computes, where that depends on its sizes."""
+    nodes = [node for node in recording.graph.live_nodes() if not is_view(node.op)]
+    shapes = collections.Counter(value.shape for node in nodes for value in node.outputs if value and value.padded_dims)
+    return sizes.normal(sum(count * sizes.product(shape) for shape, count in shapes.items()))

@@ -51,6 +51,7 @@ class Slot:
     shape: Sequence[Any]
     parent: Slot | None = None
     view: Any = None
+    base_tensor: Tensor | None = None  # of a view
     writes: int = 0  # of a base: so far. Of a view: its base's, when `known` was made
 
     @property
@@ -146,6 +147,10 @@ class Recorder(dispatch.TorchDispatchMode):
             raise CannotReplay("makes a tensor in a way that torch's dispatcher does not see", "Use torch's functions.")
         return getattr(fake, _SLOT)
 
+    def base(self, fake: Tensor) -> Tensor:
+        """The fake tensor whose memory `fake` has."""
+        return fake if (found := self.slot(fake).base_tensor) is None else found
+
     def known(self, fake: Any) -> Any:
         return self._current(self.slot(fake)) if isinstance(fake, Tensor) else fake
 
@@ -230,10 +235,12 @@ class Recorder(dispatch.TorchDispatchMode):
             setattr(targets[0], _SLOT, self.slot(viewed))
             return targets[0]
         if signature.name == "copy_":
-            results = [args["src"].to(targets[0].device)]
+            results = [args["src"].to(targets[0].device, copy=True)]
         elif signature.name in ("zero_", "fill_"):
             fill = args.get("value", 0)
-            results = [fill.to(targets[0].device) if isinstance(fill, Tensor) else torch.full_like(targets[0], fill)]
+            results = [
+                fill.to(targets[0].device, copy=True) if isinstance(fill, Tensor) else torch.full_like(targets[0], fill)
+            ]
         else:
             other = _out_of_place(op)
             given = {name: args.get(name, default) for name, default in schema(other).defaults.items()}
@@ -301,7 +308,9 @@ class Recorder(dispatch.TorchDispatchMode):
                 return given[signature.written[0]] if len(signature.written) == 1 else result
             if (result := decompose(op, args, rule_for(op) is not None)) is not NotImplemented:
                 return result
-        if rule_for(op) is None or args.get("layout") not in (None, torch.strided):
+        if "sparse" in signature.name or args.get("layout") not in (None, torch.strided):
+            raise CannotReplay("uses sparse tensors", "Use `edge_index` with `scatter`, or a dense matrix.")
+        if rule_for(op) is None:
             raise no_rule(str(op))
         return self._record(op, args)
 
@@ -338,7 +347,7 @@ class Recorder(dispatch.TorchDispatchMode):
             slot = Slot(Known(value, real), fake.shape)
             if is_view(op):
                 slot.parent, slot.view = self.slot(args["self"]), (op, {**args, "self": None})
-                slot.writes = slot.base.writes
+                slot.writes, slot.base_tensor = slot.base.writes, self.base(args["self"])
             setattr(fake, _SLOT, slot)
         return result
 

@@ -26,6 +26,8 @@ from tdgraph.static.recorder import Outside, Recorder
 class Recording:
     """The graph's results are the "outputs", the "writes" to captured tensors, and the "gradients" of the leaves.
 
+    "inner" has the whole gradient of each output that another is computed from.
+
     Attributes:
         inputs: the value of each input.
         captured: the other tensors from outside, such as parameters, by their values.
@@ -95,7 +97,10 @@ def _recording(recorder: Recorder) -> Iterator[None]:
 
 
 def record(
-    recorder: Recorder, function: Callable[[], Sequence[Tensor]], takes_derivatives: bool = False
+    recorder: Recorder,
+    function: Callable[[], Sequence[Tensor]],
+    takes_derivatives: bool,
+    around_backward: contextlib.AbstractContextManager[Any],
 ) -> tuple[Recording, Evidence]:
     """Record `function`, which works on the recorder's inputs and returns its outputs, and then its backward pass."""
     given = {symbol: int(recorder.env.backed_var_to_val[symbol]) for symbol in recorder.env.symbols}
@@ -106,10 +111,11 @@ def record(
         results = [recorder.known(fake) for fake in (*outputs, *(outside.fake for outside in written))]
         _refuse_changes(recorder, written)
         forward_nodes = len(recorder.graph.nodes)
-        backward = Backward(recorder, outputs)
+        with around_backward:
+            backward = Backward(recorder, outputs)
     graph, values = recorder.graph, [known.value for known in results]
     graph.results = {"outputs": values[: len(outputs)], "writes": values[len(outputs) :]}
-    graph.results["gradients"] = backward.gradients
+    graph.results |= {"gradients": backward.gradients, "inner": backward.inner}
     drawn = _refuse_chance(recorder, forward_nodes, backward.tangents)
 
     solved, equal = sizes.solve(recorder.env.assumed, recorder.env.symbols)

@@ -16,6 +16,13 @@ from tdgraph.internals.symbolic import MAXIMA, MINIMA, FloorDiv, as_python
 from tdgraph.static.errors import no_rule
 from tdgraph.static.graph import Size, varies
 
+
+class Grid(sympy.Function):
+    """The size of several dimensions that were flattened with their padding, which so lies between the real rows."""
+
+    is_integer = is_nonnegative = True
+
+
 _DIVISIONS = ("FloorDiv", "CleanDiv", "Mod", "PythonMod")
 
 
@@ -34,7 +41,11 @@ def normal(expr: Any) -> Any:
     if not varies(expr):
         return expr
     if isinstance(expr, sympy.Expr):
-        expr = expr.replace(lambda part: type(part).__name__ in _DIVISIONS, _exact_division).expand()
+        expr = (
+            expr.replace(Grid, sympy.Mul)
+            .replace(lambda part: type(part).__name__ in _DIVISIONS, _exact_division)
+            .expand()
+        )
     if expr.free_symbols:
         return expr
     return int(expr) if expr.is_Integer else float(expr) if expr.is_number else bool(expr)

@@ -17,7 +17,7 @@ from tdgraph.graphed.model import CapturedForward
 from tdgraph.graphed.replayer import Replayer, check_mode
 from tdgraph.internals import pyg
 from tdgraph.internals.training import tree_map_only
-from tdgraph.training import update
+from tdgraph.training.update import Update
 
 
 def _call(model: torch.nn.Module, batch: Any) -> Any:
@@ -73,7 +73,7 @@ class TrainStep:
             raise ValueError(f"max_grad_norm must be above 0, not {max_grad_norm}")
         self._model, self._loss_fn, self._optimizer, self._forward = model, loss_fn, optimizer, forward or _call
         self._mode, self._max_grad_norm, self._autocast, self._compiles = mode, max_grad_norm, autocast, compile
-        self._predicts_with_gradients = False  # as for forces
+        self._update, self._predicts_with_gradients = Update(optimizer), False  # the latter for forces
         self.reset()
 
     def reset(self) -> None:
@@ -92,7 +92,7 @@ class TrainStep:
         """Zero the gradients, run forward and backward, clip, and step. Returns what `loss_fn` did, detached."""
         optimizer, device = self._optimizer, self._device()
         batch, is_plain = _moved(batch, device), not self._replayer.serves(device)
-        update.zero_grad(optimizer)
+        self._update.zero_grad()
         with self._casting(device):
             result = self._loss_fn(self._run(batch, is_plain), batch)
         _loss_in(result).backward()
@@ -102,7 +102,7 @@ class TrainStep:
         if self._mode == "eager":
             optimizer.step()
         else:
-            update.step(optimizer)
+            self._update.step()
         return result.detach() if isinstance(result, Tensor) else tree_map_only(Tensor, Tensor.detach, dict(result))
 
     def predict(self, batch: Any) -> Any:

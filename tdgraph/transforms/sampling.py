@@ -24,7 +24,7 @@ class SamplePoints(Replacement, pyg.SamplePoints):
 
     def _apply(self, packed: Packed) -> Packed:
         pos, corners, role = floating(positions(packed, widths=(3,))), faces(packed, (3,)), packed.schema.roles[FACE]
-        draws = torch.rand(len(packed), self.num, dtype=torch.float64, device=packed.device)
+        draws = torch.rand(len(packed), self.num, dtype=torch.float64, device="cpu" if pos.is_mps else pos.device)
         chosen, areas = choose_faces(pos, corners, packed.segments[role.set], draws)
         known = areas.cpu().numpy()
         if (graph := first_graph(~((known > 0) & np.isfinite(known)))) is not None:

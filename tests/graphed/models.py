@@ -120,6 +120,11 @@ MODELS = {
     "coalesced": lambda: Calling(_coalesced, layer=gnn.TransformerConv(4, 4, edge_dim=4)),
     "typed": lambda: Calling(lambda self, b: self.layer(b.x, b.z[:, 0]), layer=gnn.HeteroLinear(4, 4, 5)),
     "spectral_norm": lambda: conv(gnn.GINConv(nn.utils.parametrizations.spectral_norm(nn.Linear(4, 4)))),
+    "average": lambda: Calling(
+        lambda self, b: self.norm(b.x * self.gain),
+        norm=nn.BatchNorm1d(4, momentum=None),
+        gain=nn.Parameter(torch.rand(4)),
+    ),
     "graph_norm": lambda: norm(gnn.GraphNorm(4)),
     "instance_norm": lambda: norm(gnn.InstanceNorm(4, affine=True)),
     "sag_pool": lambda: pool(gnn.SAGPooling(4, 0.6)),

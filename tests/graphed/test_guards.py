@@ -1,8 +1,13 @@
 """What a recording assumed is checked at each call, and what cannot be checked is never replayed."""
 
 import argparse
+import array
+import contextvars
 import itertools
+import os
 import random
+import threading
+import time
 import warnings
 
 import numpy as np
@@ -103,6 +108,55 @@ def test_a_change_of_python_state_shows_at_once(name):
         return results
 
     assert recordings(both(model, "padded", loop, 2)) == 2
+
+
+class Slotted:
+    __slots__ = ("__gain",)
+
+    def gain(self, value=None):
+        self.__gain = value or self.__gain
+        return self.__gain
+
+
+HOLDERS = {
+    "tensor": (lambda: torch.ones(1), lambda held: getattr(held, "gain", 1), lambda held: setattr(held, "gain", 2)),
+    "local": (threading.local, lambda held: getattr(held, "gain", 1), lambda held: setattr(held, "gain", 2)),
+    "context": (lambda: contextvars.ContextVar("gain"), lambda held: held.get(1), lambda held: held.set(2)),
+    "event": (threading.Event, lambda held: 1 + held.is_set(), lambda held: held.set()),
+    "array": (lambda: array.array("i", [1]), lambda held: held[0], lambda held: held.insert(0, 2)),
+    "method": (lambda: {}.get, lambda held: held("gain", 1), lambda held: held.__self__.update(gain=2)),
+    "slots": (lambda: (held := Slotted(), held.gain(1))[0], lambda held: held.gain(), lambda held: held.gain(2)),
+    "environment": (dict, lambda _: int(os.getenv("A_GAIN", "1")), lambda _: os.environ.update(A_GAIN="2")),
+}
+
+
+@pytest.mark.parametrize("name", HOLDERS)
+def test_state_that_no_attribute_holds(name, monkeypatch):
+    monkeypatch.setenv("A_GAIN", "1")
+    make, read, change = HOLDERS[name]
+    model = tdgraph.capture(Calling(lambda self, x: x * read(self.held), held=make()), "padded")
+    for count in range(5, 10):
+        if count == 8:
+            change(model.held)
+        assert_same(model(rows(count)), rows(count) * (1 + (count >= 8)))
+    assert replays(model) == 2
+
+
+def test_state_that_changes_before_the_backward_pass_reads_it(monkeypatch):
+    model = tdgraph.capture(stateful()[0].double(), "padded")
+    outs = [model(rows(count)) for count in range(5, 9)]
+    model.eval(), outs[2].sum().backward()
+    monkeypatch.setattr(Reversed, "strength", 2.0)
+    with pytest.raises(RuntimeError, match="`Reversed.strength` changes"), pytest.warns(UserWarning):
+        outs[3].sum().backward()
+
+
+@pytest.mark.filterwarnings("ignore:The model is no longer")
+def test_an_integer_argument_as_text():
+    model = Calling(
+        lambda self, x, task: x * self.gains.get(f"task {task}", 1) + (type(task) is int), gains={"task 3": 2}
+    )
+    both(model, "padded", lambda model: [model(rows(5), task) for task in (0, 1, 1, 3, 3)])
 
 
 def test_what_the_forward_does_not_read_may_change():
@@ -296,6 +350,7 @@ UNRECORDABLE = [
     (lambda self, x: x * np.random.rand(), "draws from or seeds `numpy.random`"),
     (lambda self, x: x + torch.rand(4, generator=torch.manual_seed(0)), "generator of its own"),
     (lambda self, x: x if next(self.counter) % 50 else -x, "iterator `model.counter`"),
+    (lambda self, x: x if time.time() > 0 else -x, "the clock"),
     (swallow, r"hands a tensor to NumPy \(.*test_guards.py:\d+\). Keep"),
     (assign_data, "assigns to `.data`"),
     (lambda self, x: x if type(x * 1) is torch.Tensor else -x, "another path"),
@@ -345,7 +400,7 @@ def test_python_values_of_a_batch_cannot_be_read(forward, message):
 def test_a_forward_hook_that_keeps_something():
     model, features = tdgraph.capture(mlp().double(), "padded"), {}
     model[2].register_forward_hook(lambda module, args, out: features.update(last=out))
-    with pytest.raises(CannotReplay, match="changes `features`"):
+    with pytest.raises(CannotReplay, match="changes `features.last`"):
         for size in range(5, 8):
             model(rows(size))
     assert type(features["last"]) is torch.Tensor and len(features["last"]) == 7

@@ -301,26 +301,81 @@ def test_a_second_derivative_outside_is_right_or_an_error(mode):
     penalty(late, 6)
 
 
-@pytest.mark.parametrize("how", ["grad", "retain_grad"])
-def test_the_gradient_of_an_output_that_feeds_another_is_right_or_an_error(how):
+@pytest.mark.parametrize("how", ["grad", "with a leaf", "retain_grad", "hook"])
+def test_the_gradient_of_an_output_that_feeds_another(how, mode):
     def saliency(model, count):
-        hidden, out = model(rows(count))
-        if how == "grad":
-            return torch.autograd.grad(out.sum() + hidden.sum(), hidden)[0]
-        hidden.retain_grad()
-        (out.sum() + hidden.sum()).backward()
-        return hidden.grad
+        first, second, out = model(rows(count))
+        loss = out.sin().sum() + first.square().sum()
+        if how in ("grad", "with a leaf"):
+            return torch.autograd.grad(loss, [first, second, *[model.a[0].weight] * (how != "grad")])
+        first.retain_grad() if how == "retain_grad" else second.register_hook(lambda grad: grad.tanh())
+        loss.backward()
+        return how == "hook" or first.grad
 
-    def build():
-        return Calling(lambda self, x: (hidden := self.a(x), self.b(hidden)), a=mlp(), b=nn.Linear(4, 1)).double()
+    def forward(self, x):
+        return (first := self.a(x)), (second := first.tanh()), self.b(second + first)
 
-    with pytest.warns(UserWarning, match="gradient of one of its outputs"):
-        both(build(), "padded", lambda model: [saliency(model, count) for count in range(5, 9)], 0)
-    late = both(
-        build(), "padded", lambda model: [sum(map(torch.sum, model(rows(n)))).backward() for n in range(5, 9)], 2
+    model = Calling(forward, a=mlp(), b=nn.Linear(4, 1))
+    both(model, mode, lambda model: [saliency(model, count) for count in range(5, 9)], 2)
+
+
+def test_results_share_their_memory_as_the_plain_ones_do(mode):
+    def forward(self, x):
+        hidden, other = self.lin(x * 2), self.lin(x.sin())
+        return hidden, hidden[1:, :2], hidden.detach(), other[:, :3], other.t(), x[:, 1], self.count.detach()
+
+    def loop(model):
+        kept = []
+        for count in range(5, 10):
+            x = rows(count) if count < 9 else rows(4, count).t()
+            results = model(x)
+            for at in (0, 3, 5, 6):
+                results[at].add_(1)
+            sum(result.square().sum() for result in results).backward()
+            kept.append([result.clone() for result in (*results, x, model.count)])
+        return kept
+
+    both(Calling(forward, lin=nn.Linear(4, 4), count=torch.zeros(2)), mode, loop, 2)
+
+
+def test_a_copy_of_a_buffer_stays_one(mode):
+    def forward(self, x):
+        self.before.copy_(self.now)
+        out = self.lin(x) * self.now.repeat(len(x), 1) * self.now.to(copy=True)
+        self.now.add_(1)
+        return out
+
+    def loop(model):
+        for count in range(5, 9):
+            out = model(rows(count))
+            model.now.mul_(1.5)
+            out.sum().backward()
+        return model.before, model.now
+
+    both(
+        Calling(forward, lin=nn.Linear(4, 4), now=torch.ones(4).double(), before=torch.ones(4).double()), mode, loop, 2
     )
-    with pytest.raises(NeedsPlainCall), pytest.warns(UserWarning):
-        saliency(late, 6)
+
+
+def test_a_shallow_copy_runs_itself():
+    other = copy.copy(model := tdgraph.capture(Calling(lambda self, x: x * self.gain, gain=1), "padded"))
+    other.gain = 2
+    for count in range(5, 9):
+        assert_same(other(rows(count)), 2 * model(rows(count)))
+
+
+def test_an_encoder_in_inference_gives_zeros_where_it_is_masked():
+    def forward(self, x):
+        return self.encoder(x, src_key_padding_mask=torch.arange(x.shape[1]) > torch.tensor([[1], [3]]))
+
+    encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(4, 2, 8, batch_first=True), 2, nn.LayerNorm(4))
+    with torch.no_grad():
+        both(
+            Calling(forward, encoder=encoder).eval(),
+            "padded",
+            lambda m: [m(rows(2 * n).view(2, n, 4)) for n in range(5, 9)],
+            2,
+        )
 
 
 def test_threads_that_share_a_model(mode):

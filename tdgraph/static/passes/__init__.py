@@ -8,6 +8,7 @@ from tdgraph.static.graph import Graph, Value
 from tdgraph.static.passes.activations import fold_relu
 from tdgraph.static.passes.counters import add_together
 from tdgraph.static.passes.embeddings import sum_embeddings
+from tdgraph.static.passes.grids import keep_grids
 from tdgraph.static.passes.identities import drop_identities
 from tdgraph.static.passes.in_place import in_place_operators
 from tdgraph.static.passes.indexing import by_rows
@@ -36,6 +37,7 @@ def simplify(graph: Graph, captured: set[Value], wrapping: Collection[Value], or
     reduce_segments(graph, ordered)
     fuse_messages(graph)
     fold_relu(graph)
+    keep_grids(graph)
     merge_repeated(graph)
 
 

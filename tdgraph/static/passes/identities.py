@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from tdgraph.static.graph import Graph, Node, Value
+from tdgraph.static.graph import Graph, Node, Value, is_view
 
 _RESHAPES = ("view", "_unsafe_view", "squeeze", "unsqueeze")
 
@@ -33,6 +33,6 @@ def drop_identities(graph: Graph, captured: set[Value]) -> None:
 
 
 def _base(value: Value) -> Value:
-    while value.node is not None and value.node.op.is_view:
+    while value.node is not None and is_view(value.node.op):
         value = value.node["self"]
     return value

@@ -50,5 +50,5 @@ def without_tangents(graph: Graph, used: Sequence[Value], absent: Sequence[Value
         copy = Node(node.op, mapped(convert, node.args), [value and value.like() for value in node.outputs])
         result.nodes.append(copy)
         replaced.update(zip(node.outputs, copy.outputs))
-    result.results = {"gradients": list(map(convert, graph.results["gradients"]))}
+    result.results = {name: list(map(convert, group)) for name, group in graph.results.items()}
     return result

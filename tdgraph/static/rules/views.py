@@ -11,7 +11,7 @@ from torch import Tensor
 
 from tdgraph.static.graph import Node, Size, Value, varies
 from tdgraph.static.padder import Padder, along, rule
-from tdgraph.static.sizes import normal, product
+from tdgraph.static.sizes import Grid, normal, product
 
 
 def take(pad: Padder, tensor: Tensor, dim: int, places: Tensor) -> Tensor:
@@ -39,6 +39,7 @@ def expand(pad: Padder, node: Node) -> Tensor:
 
 def _strides_of_padding(shape: Sequence[Size]) -> set[Size]:
     """For each padded dimension, the number of entries from there on."""
+    shape = [normal(part) for size in shape for part in (size.args if isinstance(size, Grid) else [size])]
     return {product(shape[dim:]) for dim, size in enumerate(shape) if varies(size)}
 
 
