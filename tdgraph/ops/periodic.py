@@ -75,8 +75,8 @@ def periodic_graph(
         raise ValueError(f"max_edges is {max_edges}, but it must be a count, and spare edges need an atom")
     if is_recorded(pos):
         sources, targets, shifts = recorded_periodic_edges(pos.detach(), cutoff, cell, pbc, ptr, cap)
-        edges = torch.stack([sources, targets]), shifts
-        return edges if max_edges is None else _with_spare_edges(*edges, len(pos), max_edges)
+        index = torch.stack([sources, targets])
+        return (index, shifts) if max_edges is None else _with_spare_edges(index, shifts, len(pos), max_edges)
     if max_edges is None:
         return _edges(pos, cutoff, cell, pbc, ptr, cap)
     return _fixed_op(pos.detach(), cutoff, cell, pbc, ptr, max_edges, cap)
@@ -209,7 +209,8 @@ def _fixed_op(
     kernel = kernels.kernel_for("periodic", pos)
     if kernel and kernel.HAS_FIXED_SHAPES and len(pos) and len(cell):
         return _on_device(kernel, pos, cutoff, cell, pbc, ptr, cap, max_edges)
-    return _with_spare_edges(*_edges(pos, cutoff, cell, pbc, ptr, cap), len(pos), max_edges)
+    index, shifts = _edges(pos, cutoff, cell, pbc, ptr, cap)
+    return _with_spare_edges(index, shifts, len(pos), max_edges)
 
 
 def _with_spare_edges(index: Tensor, shifts: Tensor, atoms: int, max_edges: int) -> tuple[Tensor, Tensor, Tensor]:

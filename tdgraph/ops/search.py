@@ -77,8 +77,9 @@ def _among(
 
 
 def squared_lengths(vectors: Tensor) -> Tensor:
-    """[n, D] -> [n]. The axes are added in turn, as the kernels add them, so that ties are the same."""
-    return functools.reduce(torch.add, vectors.square().unbind(1))
+    """[n, D] -> [n]. Up to three axes are added in turn, as the kernels add them, so that ties are the same."""
+    squares = vectors.square()
+    return functools.reduce(torch.add, squares.unbind(1)) if vectors.shape[1] <= 3 else squares.sum(1)
 
 
 def nearest_edges(target: Tensor, squares: Tensor, cap: int) -> Tensor | None:
@@ -133,8 +134,8 @@ def padded_search(
         sources = padded_points(x, ptr_x)
         targets = sources if y is None and ptr_y is ptr_x else padded_points(x if y is None else y, ptr_y)
         given = sources[0], targets[0], sources[1], targets[1]
-        found = kernel.padded_search(*given, cutoff, min(cap, len(x)), skip_self, capacity)
-        return *found, (sources[2] | targets[2]).long()
+        index, count = kernel.padded_search(*given, cutoff, min(cap, len(x)), skip_self, capacity)
+        return index, count, (sources[2] | targets[2]).long()
     out = buffer(x, 2, capacity)
     try:
         index = _search_real_rows(x, y, ptr_x, ptr_y, cutoff, cap, skip_self, out)

@@ -66,8 +66,6 @@ class PeriodicGraph(Builtin):
     With `max_num_neighbors`, each atom keeps the edges from so many of its nearest.
     """
 
-    max_num_neighbors: int | None = None  # for a pickle that lacks it
-
     def __init__(self, cutoff: float, max_num_neighbors: int | None = None) -> None:
         self.cutoff, self.max_num_neighbors = cutoff, max_num_neighbors
 
