@@ -30,6 +30,7 @@ SECTIONS = (
     "layers",
     "budgets",
     "datasets",
+    "files",
     "disk",
     "startup",
     "gpu",

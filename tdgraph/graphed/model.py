@@ -67,7 +67,7 @@ def capture(model: Model, mode: str = "auto", *, compile: bool = False) -> Model
     >>> model = tdgraph.capture(torch.nn.Linear(4, 2), "padded")
     >>> [list(model(torch.ones(rows, 4)).shape) for rows in (5, 7, 6)]
     [[5, 2], [7, 2], [6, 2]]
-    >>> print(tdgraph.nn.explain(model).splitlines()[1])
+    >>> print(tdgraph.nn.explain(model).splitlines()[0])
     Training: 3 calls, 1 of them replays, from 1 recording.
     """
     check_mode(mode)

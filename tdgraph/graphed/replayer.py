@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import collections
 import contextlib
+import functools
 import threading
 import warnings
 from collections.abc import Callable, Hashable
@@ -13,40 +13,22 @@ import torch
 
 from tdgraph.graphed import autograd
 from tdgraph.graphed.cuda_graphs import CudaGraphs
+from tdgraph.graphed.entry import Entry
 from tdgraph.graphed.executed import Executed, thread
 from tdgraph.graphed.inputs import Inputs
 from tdgraph.graphed.trial import Trial
 from tdgraph.graphed.variant import Miss, Setting, Variant
-from tdgraph.graphed.varying import VaryingSizes
 from tdgraph.internals import dispatch
 from tdgraph.static.errors import CannotReplay
 
 MODES = ("auto", "eager", "padded", "captured")
 MOST_KEYS = 16
-MOST_VARIANTS = 4  # for one key
-# A key may be recorded this often in quick succession. It earns another recording by so many calls.
-MOST_RECORDINGS, _REPLAYS_PER_RECORDING, _PLAIN_CALLS_PER_RECORDING = 12, 50, 2000
-_MOST_UNUSED = 3  # recordings in a row that were never replayed
-_MOST_FAILURES = 2  # a first one may come from its batch, or from state that is still settling
+_MOST_FORGOTTEN = 1024  # plain calls with keys that were dropped, after which nothing more is recorded
 
 
 def check_mode(mode: str) -> None:
     if mode not in MODES:
         raise ValueError(f"mode is {mode!r}; it must be one of {', '.join(MODES)}")
-
-
-class Entry:
-    """All that is known of the calls with one key."""
-
-    def __init__(self, inputs: Inputs, name: str) -> None:
-        self.name, self.varying = name, VaryingSizes(inputs.counted())
-        self.variants: list[Variant] = []  # the last one that held comes first
-        self.executed: Executed | None = None
-        self.refusal: CannotReplay | None = None
-        self.plain_because = self.stopped_because = ""
-        self.credit: float = MOST_RECORDINGS
-        self.calls = self.replays = self.recordings = self.failures = self.unused = 0
-        self.misses: collections.Counter[str] = collections.Counter()
 
 
 class Replayer:
@@ -105,35 +87,26 @@ class Replayer:
         if given is None:
             entry.varying.widen(inputs.numbers)
             entry.variants = []
-            return (
-                self._observe(entry, inputs)
-                if entry.executed is None
-                else self._record(entry, inputs, "its sizes keep changing in new ways")
-            )
-        misses: list[tuple[Variant, Miss]] = []
-        try:
-            for variant in entry.variants:
-                if not isinstance(result := variant.replay(inputs, given), Miss):
-                    entry.replays, entry.unused = entry.replays + 1, 0
-                    entry.credit = min(entry.credit + 1 / _REPLAYS_PER_RECORDING, MOST_RECORDINGS)
-                    if misses:
-                        entry.variants.sort(key=lambda other: other is not variant)
-                    return result
-                misses.append((variant, result))
-                if result not in (Miss.STATE, Miss.GUARD):  # another recording would do no better
-                    entry.misses[result.value] += 1
-                    break
-            else:
-                entry.misses.update(miss.value for _, miss in misses[:1])
-                cause = lambda: misses[0][0].cause(misses[0][1]) if misses else "it could not be recorded"  # noqa: E731
-                return self._record(entry, inputs, cause)
-        except CannotReplay as error:
-            self._refuse(entry, error)
-            return self._plain(inputs)
-        result = self._plain(inputs)
-        with contextlib.suppress(CannotReplay, torch.OutOfMemoryError):
-            misses[-1][0].grow()
-        return result
+            return self._observe(entry, inputs) if entry.executed is None else self._record(entry, inputs, None)
+        first_miss = None
+        for variant in entry.variants:
+            try:
+                result = variant.replay(inputs, given)
+            except CannotReplay as error:
+                self._refuse(entry, error)
+                return self._plain(inputs)
+            if not isinstance(result, Miss):
+                entry.note_replay(variant)
+                return result
+            if result not in (Miss.STATE, Miss.GUARD):  # another recording would do no better
+                entry.misses[result.value] += 1
+                result = self._plain(inputs)
+                with contextlib.suppress(CannotReplay, torch.OutOfMemoryError):
+                    variant.grow()
+                return result
+            first_miss = first_miss or result
+        entry.misses.update([first_miss.value] if first_miss else [])
+        return self._record(entry, inputs, first_miss)
 
     def _entry(self, inputs: Inputs) -> Entry:
         casts = tuple([torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) for kind in ("cuda", "cpu")])
@@ -165,51 +138,40 @@ class Replayer:
         self._watch_backward(entry, inputs, result)
         return result
 
-    def _record(self, entry: Entry, inputs: Inputs, cause: str | Callable[[], str]) -> Any:
-        if entry.unused >= _MOST_UNUSED:
-            entry.credit, entry.unused = 0, _MOST_UNUSED - 1
-        if entry.credit < 1 or self._forgotten > 64 * MOST_KEYS:
-            if entry.credit < 1 and not entry.stopped_because:
-                entry.stopped_because = cause if isinstance(cause, str) else cause()
+    def _record(self, entry: Entry, inputs: Inputs, miss: Miss | None) -> Any:
+        """`miss` is that of the first variant, if there is one."""
+        if self._forgotten > _MOST_FORGOTTEN:
+            return self._plain(inputs)
+        if not entry.may_record():
+            if not entry.stopped_because:
+                entry.stopped_because = entry.variants[0].cause(miss) if miss else "its sizes keep varying in new ways"
                 self._warn(
                     f"The model is no longer recorded anew, since {entry.stopped_because}. Such calls are plain."
                 )
-            entry.credit += 1 / _PLAIN_CALLS_PER_RECORDING
             return self._plain(inputs)
         assert entry.executed is not None
         trial = Trial(self.function, self.roots, inputs, entry.varying, entry.executed)
+        variant = self._variant(entry, trial)  # before the plain call, whose activations would add to its memory
         result = trial.call()
         self._watch_backward(entry, inputs, result)
-        entry.executed, failure = trial.executed, trial.failure
-        if failure is None:
-            try:
-                self._adopt(entry, trial)
-            except torch.OutOfMemoryError:
-                failure = CannotReplay("needs more memory than the device has")
-            except CannotReplay as error:
-                failure, entry.failures = error, _MOST_FAILURES
-        if failure is not None:
-            entry.failures += 1
-            if entry.variants:  # others still serve, so this counts as a recording that is never replayed
-                entry.credit, entry.unused = entry.credit - 1, entry.unused + 1
-            elif entry.failures >= _MOST_FAILURES:
-                self._refuse(entry, failure)
+        entry.executed = trial.executed
+        if trial.failure is None and variant is not None:
+            entry.note_recording(variant)
+        elif trial.failure is not None and entry.note_failure():
+            self._refuse(entry, trial.failure)
         return result
 
-    def _adopt(self, entry: Entry, trial: Trial) -> None:
-        def give_up(reason: str) -> None:
-            self._give_up(entry, reason)
-
-        recording = trial.recording
-        variant = Variant(recording, trial.results, trial.states, entry.varying.is_steady, self._setting, give_up)
-        variant.capacities.choose(list(recording.given.values()))  # so that a call with no rule shows now
-        entry.variants = [variant, *entry.variants][:MOST_VARIANTS]
-        entry.credit, entry.unused, entry.recordings, entry.failures = (
-            entry.credit - 1,
-            entry.unused + 1,
-            entry.recordings + 1,
-            0,
-        )
+    def _variant(self, entry: Entry, trial: Trial) -> Variant | None:
+        if trial.failure is not None:
+            return None
+        give_up, recording = functools.partial(self._give_up, entry), trial.recording
+        try:
+            variant = Variant(recording, trial.results, trial.states, entry.varying.is_steady, self._setting, give_up)
+            variant.capacities.choose(list(recording.given.values()))  # so that a call with no rule shows now
+        except (CannotReplay, torch.OutOfMemoryError) as error:
+            trial.failure = error if isinstance(error, CannotReplay) else CannotReplay("needs too much memory")
+            return None
+        return variant
 
     def _watch_backward(self, entry: Entry, inputs: Inputs, result: Any) -> None:
         """The backward passes of plain calls show whether the loop takes a second derivative, which needs them."""
@@ -245,26 +207,7 @@ class Replayer:
         if not self.entries:
             is_served = self.mode == "padded" or CudaGraphs.serves(device := self.device())
             return "Nothing has run yet." if is_served else f"Calls are plain, since {_needs_cuda(device)}."
-        return "\n".join(line for entry in self.entries.values() for line in _describe(entry))
-
-
-def _describe(entry: Entry) -> list[str]:
-    lines = [
-        f"{entry.name.capitalize()}: {entry.calls} calls, {entry.replays} of them replays, "
-        f"from {entry.recordings} recording{'s' * (entry.recordings != 1)}."
-    ]
-    for variant in entry.variants:
-        real, padded = variant.capacities.rows
-        capacities = " and ".join(
-            str(list(runner.program.capacities.values())) for runner in variant.capacities.runners
-        )
-        lines.append(
-            f"  Capacities: {capacities}." + (f" Padding adds {padded / real - 1:.1%} to the inputs." if real else "")
-        )
-    lines += [f"  {count} calls were plain, since {reason}." for reason, count in entry.misses.items()]
-    lines += [f"  Recording has stopped, since {entry.stopped_because}."] if entry.stopped_because else []
-    lines += [f"  Calls are plain, since {entry.plain_because}."] if entry.plain_because else []
-    return lines + ([f"  {entry.refusal}"] if entry.refusal else [])
+        return "\n".join(line for entry in self.entries.values() for line in entry.describe())
 
 
 def _needs_cuda(device: torch.device) -> str:

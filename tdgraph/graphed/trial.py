@@ -105,8 +105,13 @@ class Trial:
             self.results, outputs = stand_in.results(self.function(*args, **kwargs))
             return outputs
 
-        with self.executed.observing():
-            self.recording, self._evidence = record(recorder, run, known.takes_derivatives, self._backward.observing())
+        try:
+            with self.executed.observing():
+                self.recording, self._evidence = record(
+                    recorder, run, known.takes_derivatives, self._backward.observing()
+                )
+        finally:
+            recorder.release()
         self.executed.code |= self._backward.code
         self.executed.looked_up |= self._backward.looked_up
         self.executed.draw = self.executed.draw or self._backward.draw

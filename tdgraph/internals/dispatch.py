@@ -22,6 +22,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 READ_NUMBER = torch.ops.aten._local_scalar_dense.default
 ASSERT = torch.ops.aten._assert_async.default
 ADD_TO_ALL = torch.ops.aten._foreach_add.Scalar
+INDEX_TO_OFFSETS = torch._convert_indices_from_coo_to_csr
 SEGMENT_REDUCE, WEIGHT_NORM = torch._segment_reduce, torch._weight_norm
 BATCH_NORM_IN_EVAL = torch.ops.aten._native_batch_norm_legit_no_training.default
 

@@ -81,6 +81,7 @@ def _require_recording() -> None:
         "Tensor._backward_hooks",
         "ops.aten._scaled_dot_product_efficient_attention",
     )
+    require("torch", "_convert_indices_from_coo_to_csr")
     require("torch", "_weight_norm", "_nested_tensor_from_mask_left_aligned", "autograd._is_checkpoint_valid")
     require("torch._C", "_DisableAutocast", "_current_autograd_node", "_current_graph_task_id", "_is_fwd_grad_enabled")
     require("torch._C", "_construct_storage_from_data_pointer", "_get_dispatch_mode")

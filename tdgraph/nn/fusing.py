@@ -56,9 +56,8 @@ def explain(model: torch.nn.Module) -> str:
         lines.append(
             f"{name or 'the model'} ({type(layer).__name__}): {f'not fused, since {reason}' if reason else 'fused'}"
         )
-    lines = lines or ["The model has no message passing layers."]
     for name, module in model.named_modules():
         report = getattr(vars(module).get("forward"), "explain", None)
         if callable(report):
             lines.append(f"{name}: {report()}" if name else report())
-    return "\n".join(lines)
+    return "\n".join(lines) or "The model has no message passing layers, and is not captured."

@@ -17,7 +17,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tdgraph.internals.dispatch import ASSERT, BATCH_NORM_IN_EVAL, SEGMENT_REDUCE, WEIGHT_NORM
+from tdgraph.internals.dispatch import ASSERT, BATCH_NORM_IN_EVAL, INDEX_TO_OFFSETS, SEGMENT_REDUCE, WEIGHT_NORM
 from tdgraph.internals.symbolic import example
 from tdgraph.ops.batch_norm import batch_norm
 from tdgraph.static.attention import scaled_dot_product_attention
@@ -235,6 +235,13 @@ def _take_along_dim(twice: bool, input: Tensor, indices: Tensor, dim: int | None
     pairs = enumerate(zip(input.shape, indices.shape))
     shape = [-1 if at == dim % input.dim() else second if first == 1 else first for at, (first, second) in pairs]
     return input.expand(shape).gather(dim, indices.expand(shape))
+
+
+@stands_for(INDEX_TO_OFFSETS)
+def _offsets(twice: bool, index: Tensor, size: Any, *, out_int32: bool = False) -> Tensor:
+    return torch.searchsorted(
+        index, torch.arange(size + 1, device=index.device, dtype=index.dtype), out_int32=out_int32
+    )
 
 
 @stands_for(WEIGHT_NORM)

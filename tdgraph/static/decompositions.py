@@ -263,11 +263,6 @@ def _unique(op: Any, self: Tensor, dim: Any = None, return_inverse: bool = False
     return values[starts], inverse, counts if rest["return_counts"] else places.new_zeros(0)
 
 
-@decomposes("_convert_indices_from_coo_to_csr")
-def _offsets(op: Any, self: Tensor, size: Any, out_int32: bool) -> Tensor:
-    return torch.searchsorted(self, torch.arange(size + 1, device=self.device, dtype=self.dtype), out_int32=out_int32)
-
-
 @decomposes("_is_all_true _is_any_true")
 def _truth(op: Any, self: Tensor) -> Tensor:
     return self.all() if "all" in op.name() else self.any()

@@ -51,7 +51,9 @@ def _flat(argument: Any) -> list[Any]:
 def _is_model_code() -> bool:
     """tdgraph's own functions take other paths for fake tensors, and so does torch within them. Those do not count."""
     frame: Any = sys._getframe(2)
-    while frame.f_back is not None and (package_of(frame) in ("torch", "tensordict") or frame.f_globals is globals()):
+    while frame.f_back is not None and (
+        package_of(frame) in ("torch", "tensordict", "triton") or frame.f_globals is globals()
+    ):
         if frame.f_globals.get("__name__", "").startswith("torch._subclasses"):
             return False
         frame = frame.f_back

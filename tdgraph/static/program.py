@@ -150,8 +150,14 @@ def _takes_an_index(node: Node) -> bool:
 
 def _run(pad: Padder, recording: Recording, nodes: list[Node]) -> None:
     """Apply the rules in turn, and free each tensor after its last use."""
-    last = {value: node for node in nodes for value in node.inputs}
-    kept = set(recording.graph.all_results())
+    last: dict[Value, int] = dict.fromkeys(recording.graph.all_results(), len(nodes))
+    for at, node in reversed(list(enumerate(nodes))):
+        # A mask on a view is made on its source, which so is needed for as long as the view is.
+        end = last.get(node.out, at) if is_view(node.op) else at
+        last.update({value: max(last.get(value, 0), end) for value in (*node.inputs, *filter(None, node.outputs))})
+    spent: dict[int, list[Value]] = collections.defaultdict(list)
+    for value, at in last.items():
+        spent[at] += [value] * value.dtype.is_floating_point
 
     def settle(values: Sequence[Value]) -> None:
         for value in values:
@@ -161,14 +167,13 @@ def _run(pad: Padder, recording: Recording, nodes: list[Node]) -> None:
                 pad.zeroed.add(value)
 
     outside = set(pad.tensors)  # each is masked at its first use: the size of a gradient may come from the data
-    for node in nodes:
+    for at, node in enumerate(nodes):
         settle([value for value in node.inputs if value in outside])
         outside.difference_update(node.inputs)
         pad.apply(node)
         settle(list(filter(None, node.outputs)))
-        for value in node.inputs:
-            if last[value] is node and value not in kept and value.dtype.is_floating_point and not is_view(node.op):
-                pad.forget(value)
+        for value in spent[at]:
+            pad.forget(value)
 
 
 def sized_symbols(recording: Recording) -> list[Any]:

@@ -11,6 +11,7 @@ import dataclasses
 import functools
 import math
 import sys
+import weakref
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
@@ -93,6 +94,7 @@ class Recorder(dispatch.TorchDispatchMode):
         self.first_node = dispatch.next_node_number()
         self._calls: dict[Hashable, Node] = {}
         self._originals: dict[int, Tensor] = {}
+        self._slots: weakref.WeakSet[Slot] = weakref.WeakSet()
         self._lines: dict[Any, Line] = {}
         self._numbers: dict[Hashable, Any] = {}
 
@@ -114,7 +116,7 @@ class Recorder(dispatch.TorchDispatchMode):
             raise CannotReplay(f"uses a {kind}", "Use a plain dense tensor, such as `edge_index.as_tensor()`.")
         fake = self._empty(real, shape, stride)
         with dispatch.without_modes(), dispatch.without_function_modes():
-            setattr(fake, _SLOT, Slot(Known(_value_of(fake), real.detach()), shape))
+            self._attach(fake, Slot(Known(_value_of(fake), real.detach()), shape))
         return fake
 
     def input(self, real: Tensor, shape: Sequence[Any]) -> Tensor:
@@ -141,6 +143,15 @@ class Recorder(dispatch.TorchDispatchMode):
     def original(self, result: Any) -> Any:
         """The inverse of `faked`."""
         return self._originals.get(id(result), result)
+
+    def _attach(self, fake: Tensor, slot: Slot) -> None:
+        setattr(fake, _SLOT, slot)
+        self._slots.add(slot)
+
+    def release(self) -> None:
+        """Free the real values now. Autograd's graph holds their fake tensors in cycles."""
+        for slot in list(self._slots):
+            vars(slot).clear()
 
     def slot(self, fake: Tensor) -> Slot:
         if not hasattr(fake, _SLOT):
@@ -348,7 +359,7 @@ class Recorder(dispatch.TorchDispatchMode):
             if is_view(op):
                 slot.parent, slot.view = self.slot(args["self"]), (op, {**args, "self": None})
                 slot.writes, slot.base_tensor = slot.base.writes, self.base(args["self"])
-            setattr(fake, _SLOT, slot)
+            self._attach(fake, slot)
         return result
 
 

@@ -62,6 +62,8 @@ class AddLaplacianEigenvectorPE(Replacement, pyg.AddLaplacianEigenvectorPE):
     """Gives the nodes `k` eigenvectors of the normalized Laplacian, with random signs. Too few are padded with 0."""
 
     def _apply(self, packed: Packed) -> Packed:
+        if packed.device.type == "mps":
+            raise NoBatchedForm("MPS has no float64")
         (row, col), given, nodes = edges(packed), _weights(packed), packed.segments[NODE]
         weight = (row != col).double() * (1 if given is None else given.detach())
         scale = weight.new_zeros(nodes.total).index_add_(0, row, weight).pow(-0.5)

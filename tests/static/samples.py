@@ -174,6 +174,7 @@ SAMPLES = [
     ("index_put", lambda t: assigned(t.batch, t.x[:, 0] > 0, torch.arange((t.x[:, 0] > 0).sum()))),
     ("embedding", lambda t: (F.embedding_bag(t.kinds, t.w), torch._weight_norm(t.w, t.v[:, None]))),
     ("all", lambda t: torch.distributions.Normal(t.x, t.x.exp()).log_prob(t.v)),
+    ("cat", lambda t: (t.x[:, :1] @ t.w[:1] + t.x[:, 1:] @ t.w[1:], t.y[:, 0] * t.y[:, 1] + t.y[:, 3])),
     ("slice_scatter", through_views),
     ("slice_scatter", through_moved_rows),
     (

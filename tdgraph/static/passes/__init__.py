@@ -16,6 +16,7 @@ from tdgraph.static.passes.messages import fuse_messages
 from tdgraph.static.passes.multiply_add import fuse_multiply_add
 from tdgraph.static.passes.pools import reduce_segments
 from tdgraph.static.passes.repeated import merge_repeated
+from tdgraph.static.passes.tiles import join_tiles
 from tdgraph.static.passes.unused_outputs import without_tangents
 from tdgraph.static.passes.zeros import plan_zeros
 
@@ -33,6 +34,7 @@ def simplify(graph: Graph, captured: set[Value], wrapping: Collection[Value], or
     by_rows(graph, wrapping)
     drop_identities(graph, captured)
     merge_repeated(graph)
+    join_tiles(graph)
     sum_embeddings(graph)
     reduce_segments(graph, ordered)
     fuse_messages(graph)

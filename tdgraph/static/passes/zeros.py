@@ -46,9 +46,16 @@ def _is_rearranged(node: Node) -> bool:
     return is_view or node.name in _PERMUTATIONS
 
 
+def _is_columns(node: Node) -> bool:
+    is_fixed = node.name in ("slice", "select") and not varies(node["self"].shape[node["dim"]])
+    return is_fixed and len(node.out.padded_dims) == len(node["self"].padded_dims)
+
+
 def _source(value: Value) -> Value:
     """Where a mask serves best. Before an activation, it also keeps the zeros of that one's gradient."""
-    while value.node is not None and (_is_rearranged(value.node) or value.node.name in _SMOOTH):
+    while value.node is not None and (
+        _is_rearranged(value.node) or _is_columns(value.node) or value.node.name in _SMOOTH
+    ):
         value = value.node["self"]
     return value
 
@@ -87,9 +94,9 @@ def _keeps_zeros(node: Node, zeroed: set[Value], weights: set[Value]) -> bool:
         return True
     if name == "full":
         return bool(node["fill_value"] == 0)
-    if name in _KEEP_ZERO or _is_rearranged(node):
+    if name in _KEEP_ZERO or _is_rearranged(node) or _is_columns(node):
         return x in zeroed
-    if name in ("slice", "select", "sum", "mean"):
+    if name in ("sum", "mean"):
         dims = reduced_dims(node, x)  # type: ignore[arg-type]
         return x in zeroed and not any(varies(x.shape[dim]) for dim in dims)  # type: ignore[union-attr]
     if name == "expand":
