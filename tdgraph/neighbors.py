@@ -1,7 +1,7 @@
 """Neighbour search within each graph of a batch, with the signatures of `torch_geometric.nn`.
 
-Edges are ordered by target, then by source. Distances are compared in float64, and a tie goes to the lower index.
-`num_workers` has no effect.
+`batch` must be sorted. Edges are ordered by target, then by source. Distances are compared in float64, and a tie goes
+to the lower index.
 """
 
 from __future__ import annotations
@@ -153,14 +153,26 @@ def radius_graph(
     num_workers: int = 1,
     batch_size: int | None = None,
 ) -> Tensor:
-    """[2, E]: an edge to each point from those of its graph that are nearer than `r`.
+    """An edge to each point from those of its graph that are nearer than `r`.
 
-    Of more than `max_num_neighbors`, the nearest are kept, with a warning.
+    Args:
+        x: [N, D].
+        r: the radius.
+        batch: [N], the graph of each point, sorted. None stands for one graph.
+        loop: whether a point is its own neighbour.
+        max_num_neighbors: of more neighbours than this, the nearest are kept, with a warning.
+        flow: "source_to_target" puts the neighbours in row 0, and "target_to_source" in row 1.
+        num_workers: has no effect.
+        batch_size: the number of graphs, `batch.max() + 1` by default.
 
-    >>> import torch
-    >>> from tdgraph.neighbors import radius_graph
-    >>> radius_graph(torch.tensor([[0.0], [1.0], [3.0]]), 1.5).tolist()
-    [[1, 0], [0, 1]]
+    Returns:
+        `edge_index` [2, E].
+
+    Example:
+        >>> import torch
+        >>> from tdgraph.neighbors import radius_graph
+        >>> radius_graph(torch.tensor([[0.0], [1.0], [3.0]]), 1.5).tolist()
+        [[1, 0], [0, 1]]
     """
     ptr = _offsets(x, batch, "batch", batch_size)
     return along_flow(search_segments(x, x, ptr, ptr, r, max_num_neighbors, loop), flow)
@@ -176,7 +188,27 @@ def radius(
     num_workers: int = 1,
     batch_size: int | None = None,
 ) -> Tensor:
-    """[2, E]: each row of `y`, with each row of `x` in its graph that is nearer than `r`."""
+    """For each row of `y`, the rows of `x` in its graph that are nearer than `r`.
+
+    Args:
+        x: [N, D], the points to search among.
+        y: [M, D], the points to search for.
+        r: the radius.
+        batch_x: [N], the graph of each row of `x`, sorted. None stands for one graph.
+        batch_y: [M], the same for `y`.
+        max_num_neighbors: of more neighbours than this, the nearest are kept, with a warning.
+        num_workers: has no effect.
+        batch_size: the number of graphs, by default as many as `batch_x` and `batch_y` hold.
+
+    Returns:
+        [2, E]: rows of `y`, and their neighbours in `x`.
+
+    Example:
+        >>> import torch
+        >>> from tdgraph.neighbors import radius
+        >>> radius(torch.tensor([[0.0], [1.0], [3.0]]), torch.tensor([[2.0]]), 1.5).tolist()
+        [[0, 0], [1, 2]]
+    """
     ptr_x, ptr_y = _pair_of_offsets(x, y, batch_x, batch_y, batch_size)
     return along_flow(search_segments(x, y, ptr_x, ptr_y, r, max_num_neighbors), "target_to_source")
 
@@ -191,7 +223,27 @@ def knn_graph(
     num_workers: int = 1,
     batch_size: int | None = None,
 ) -> Tensor:
-    """[2, E]: an edge to each point from the `k` nearest of its graph, or from all if there are fewer."""
+    """An edge to each point from the `k` nearest of its graph, or from all if there are fewer.
+
+    Args:
+        x: [N, D].
+        k: the number of neighbours.
+        batch: [N], the graph of each point, sorted. None stands for one graph.
+        loop: whether a point is its own neighbour.
+        flow: "source_to_target" puts the neighbours in row 0, and "target_to_source" in row 1.
+        cosine: whether to compare angles in place of distances.
+        num_workers: has no effect.
+        batch_size: the number of graphs, `batch.max() + 1` by default.
+
+    Returns:
+        `edge_index` [2, E].
+
+    Example:
+        >>> import torch
+        >>> from tdgraph.neighbors import knn_graph
+        >>> knn_graph(torch.tensor([[0.0], [1.0], [3.0]]), k=1).tolist()
+        [[1, 0, 1], [0, 1, 2]]
+    """
     ptr = _offsets(x, batch, "batch", batch_size)
     return along_flow(search_segments(x, x, ptr, ptr, None, k, loop, cosine), flow)
 
@@ -206,7 +258,27 @@ def knn(
     num_workers: int = 1,
     batch_size: int | None = None,
 ) -> Tensor:
-    """[2, E]: each row of `y`, with each of the `k` nearest rows of `x` in its graph."""
+    """For each row of `y`, the `k` nearest rows of `x` in its graph.
+
+    Args:
+        x: [N, D], the points to search among.
+        y: [M, D], the points to search for.
+        k: the number of neighbours.
+        batch_x: [N], the graph of each row of `x`, sorted. None stands for one graph.
+        batch_y: [M], the same for `y`.
+        cosine: whether to compare angles in place of distances.
+        num_workers: has no effect.
+        batch_size: the number of graphs, by default as many as `batch_x` and `batch_y` hold.
+
+    Returns:
+        [2, E]: rows of `y`, and their neighbours in `x`.
+
+    Example:
+        >>> import torch
+        >>> from tdgraph.neighbors import knn
+        >>> knn(torch.tensor([[0.0], [1.0], [3.0]]), torch.tensor([[2.5]]), k=1).tolist()
+        [[0], [2]]
+    """
     ptr_x, ptr_y = _pair_of_offsets(x, y, batch_x, batch_y, batch_size)
     return along_flow(search_segments(x, y, ptr_x, ptr_y, None, k, cosine=cosine), "target_to_source")
 
@@ -218,7 +290,24 @@ def fps(
     random_start: bool = True,
     batch_size: int | None = None,
 ) -> Tensor:
-    """Farthest point sampling: the indices of `ceil(ratio * n)` different points of each graph, as they were chosen."""
+    """Farthest point sampling within each graph.
+
+    Args:
+        x: [N, D].
+        batch: [N], the graph of each point, sorted. None stands for one graph.
+        ratio: a graph of n points gives `ceil(ratio * n)` different ones.
+        random_start: whether each graph starts from a random point, or from its first.
+        batch_size: the number of graphs, `batch.max() + 1` by default.
+
+    Returns:
+        [K]: rows of `x`, graph by graph, in the order in which they were chosen.
+
+    Example:
+        >>> import torch
+        >>> from tdgraph.neighbors import fps
+        >>> fps(torch.tensor([[0.0], [1.0], [3.0]]), ratio=0.5, random_start=False).tolist()
+        [0, 2]
+    """
     return sample_segments(x, _offsets(x, batch, "batch", batch_size), ratio, random_start)
 
 

@@ -1,10 +1,11 @@
 """torch-scatter's functions, with its signatures and results, and nothing to build.
 
-    from tdgraph.scatter import scatter, scatter_max, segment_csr
-
-Its conventions hold here, not those of `tdgraph.ops`: the first extreme of a group gets all the gradient, NaN
-is no extreme, and an empty group gives 0 with the place `src.size(dim)`. `scatter_*` and `*_coo` take `out`
-into account, and `*_csr` overwrite it. Unlike torch-scatter, they add up in float32 or int64 at the least.
+- `scatter` and `scatter_*` group by any index, `*_coo` by a sorted index, and `*_csr` by offsets.
+- `scatter_add`, `segment_add_coo` and `segment_add_csr` are other names for the sums.
+- torch-scatter's conventions hold here, not those of `tdgraph.ops`. The first maximum or minimum of a group gets all
+  the gradient, and NaN is never one. An empty group gives 0, with the position `src.size(dim)`.
+- `scatter_*` and `*_coo` take the values of `out` into account, and `*_csr` overwrite them.
+- Unlike torch-scatter, they add up in float32 or int64 at the least.
 """
 
 from __future__ import annotations
@@ -59,7 +60,7 @@ Pair = tuple[Tensor, Tensor]
 def scatter_sum(
     src: Tensor, index: Tensor, dim: int = -1, out: Tensor | None = None, dim_size: int | None = None
 ) -> Tensor:
-    """Add the entries of `src` along `dim` into the places `index`, which broadcasts against it."""
+    """The sum of each group. The arguments and shapes are those of `scatter`."""
     return indexed.total(src, aligned_index(index, src, dim), dim, out, dim_size)
 
 
@@ -67,6 +68,7 @@ def scatter_sum(
 def scatter_mul(
     src: Tensor, index: Tensor, dim: int = -1, out: Tensor | None = None, dim_size: int | None = None
 ) -> Tensor:
+    """The product of each group, and 1 for an empty one. The arguments and shapes are those of `scatter`."""
     if is_transformed() and any(unpack_dual(each).tangent is not None for each in (src, out) if each is not None):
         raise NotImplementedError("scatter_mul has no forward-mode derivative")  # torch would give 0
     indexed.check_out(src, out)
@@ -85,6 +87,7 @@ def scatter_mul(
 def scatter_mean(
     src: Tensor, index: Tensor, dim: int = -1, out: Tensor | None = None, dim_size: int | None = None
 ) -> Tensor:
+    """The mean of each group, rounded down for integers. The arguments and shapes are those of `scatter`."""
     return indexed.mean(src, aligned_index(index, src, dim), dim, out, dim_size, "floor")
 
 
@@ -92,6 +95,11 @@ def scatter_mean(
 def scatter_min(
     src: Tensor, index: Tensor, dim: int = -1, out: Tensor | None = None, dim_size: int | None = None
 ) -> Pair:
+    """The minimum of each group. The arguments and shapes are those of `scatter`.
+
+    Returns:
+        The values, and the position along `dim` of each. An empty group gives 0 and the position `src.size(dim)`.
+    """
     return indexed.extreme(src, aligned_index(index, src, dim), dim, out, dim_size, greatest=False)
 
 
@@ -99,6 +107,17 @@ def scatter_min(
 def scatter_max(
     src: Tensor, index: Tensor, dim: int = -1, out: Tensor | None = None, dim_size: int | None = None
 ) -> Pair:
+    """The maximum of each group. The arguments and shapes are those of `scatter`.
+
+    Returns:
+        The values, and the position along `dim` of each. An empty group gives 0 and the position `src.size(dim)`.
+
+    Example:
+        >>> import torch
+        >>> from tdgraph.scatter import scatter_max
+        >>> scatter_max(torch.tensor([1.0, 5.0, 3.0]), torch.tensor([0, 2, 0]))
+        (tensor([3., 0., 5.]), tensor([2, 3, 1]))
+    """
     return indexed.extreme(src, aligned_index(index, src, dim), dim, out, dim_size, greatest=True)
 
 
@@ -118,11 +137,18 @@ def scatter(
     dim_size: int | None = None,
     reduce: str = "sum",
 ) -> Tensor:
-    """Reduce the entries of `src` along `dim` that have the same `index`, which broadcasts against `src`.
+    """Reduce the entries of `src` along `dim` that have the same `index`.
 
     Args:
+        src: the values, with N entries along `dim`.
+        index: [N], or any shape that broadcasts against `src`: the group of each entry, in any order.
+        dim: the dimension that is reduced.
+        out: a tensor of the result's shape, which takes part in the reduction and receives the result.
         dim_size: the size of the result along `dim`; `index.max() + 1` by default.
         reduce: "sum" (or "add"), "mul", "mean", "min" or "max".
+
+    Returns:
+        The shape of `src`, with `dim_size` entries along `dim`.
 
     Example:
         >>> import torch
@@ -143,22 +169,25 @@ def _leading(index: Tensor, src: Tensor) -> tuple[Tensor, int]:
 
 @fx_leaf
 def segment_sum_coo(src: Tensor, index: Tensor, out: Tensor | None = None, dim_size: int | None = None) -> Tensor:
-    """As `scatter_sum` along the last dimension of a sorted `index`."""
+    """The sum of each segment. The arguments and shapes are those of `segment_coo`."""
     return indexed.total(src, *_leading(index, src), out, dim_size)
 
 
 @fx_leaf
 def segment_mean_coo(src: Tensor, index: Tensor, out: Tensor | None = None, dim_size: int | None = None) -> Tensor:
+    """The mean of each segment. The arguments and shapes are those of `segment_coo`."""
     return indexed.mean(src, *_leading(index, src), out, dim_size, "trunc")
 
 
 @fx_leaf
 def segment_min_coo(src: Tensor, index: Tensor, out: Tensor | None = None, dim_size: int | None = None) -> Pair:
+    """The minimum of each segment, and its position in `src`. The arguments and shapes are those of `segment_coo`."""
     return indexed.extreme(src, *_leading(index, src), out, dim_size, greatest=False)
 
 
 @fx_leaf
 def segment_max_coo(src: Tensor, index: Tensor, out: Tensor | None = None, dim_size: int | None = None) -> Pair:
+    """The maximum of each segment, and its position in `src`. The arguments and shapes are those of `segment_coo`."""
     return indexed.extreme(src, *_leading(index, src), out, dim_size, greatest=True)
 
 
@@ -166,6 +195,24 @@ def segment_max_coo(src: Tensor, index: Tensor, out: Tensor | None = None, dim_s
 def segment_coo(
     src: Tensor, index: Tensor, out: Tensor | None = None, dim_size: int | None = None, reduce: str = "sum"
 ) -> Tensor:
+    """Reduce the entries of `src` that have the same `index`, which is sorted along its last dimension.
+
+    Args:
+        src: [..., N, ...], whose first dimensions are those of `index`.
+        index: [..., N].
+        out: a tensor of the result's shape, which takes part in the reduction and receives the result.
+        dim_size: the number of groups; `index.max() + 1` by default.
+        reduce: "sum" (or "add"), "mean", "min" or "max".
+
+    Returns:
+        [..., dim_size, ...].
+
+    Example:
+        >>> import torch
+        >>> from tdgraph.scatter import segment_coo
+        >>> segment_coo(torch.tensor([1.0, 3.0, 5.0]), torch.tensor([0, 0, 1]))
+        tensor([4., 5.])
+    """
     functions = {"sum": segment_sum_coo, "mean": segment_mean_coo, "min": segment_min_coo, "max": segment_max_coo}
     return _call(reduce, functions, src, index, out, dim_size)  # type: ignore[arg-type]
 
@@ -180,7 +227,7 @@ def _into(out: Tensor | None, result: Tensor) -> Tensor:
 
 @fx_leaf
 def gather_coo(src: Tensor, index: Tensor, out: Tensor | None = None) -> Tensor:
-    """The inverse of `segment_coo`."""
+    """The inverse of `segment_coo`: `src` [..., B, ...] and `index` [..., N] give [..., N, ...]."""
     index, dim = _leading(index, src)
     if not needs_plain_ops() and index.numel() == index.shape[dim]:
         return _into(out, src.index_select(dim, index.reshape(-1)))
@@ -221,34 +268,57 @@ def _extreme_csr(src: Tensor, indptr: Tensor, out: Tensor | None, greatest: bool
 
 @fx_leaf
 def segment_sum_csr(src: Tensor, indptr: Tensor, out: Tensor | None = None) -> Tensor:
-    """Sum the runs that the offsets `indptr` mark, along its last dimension."""
+    """The sum of each segment. The arguments and shapes are those of `segment_csr`."""
     return _average_csr(src, indptr, out, "sum")
 
 
 @fx_leaf
 def segment_mean_csr(src: Tensor, indptr: Tensor, out: Tensor | None = None) -> Tensor:
+    """The mean of each segment. The arguments and shapes are those of `segment_csr`."""
     return _average_csr(src, indptr, out, "mean")
 
 
 @fx_leaf
 def segment_min_csr(src: Tensor, indptr: Tensor, out: Tensor | None = None) -> Pair:
+    """The minimum of each segment, and its position in `src`. The arguments and shapes are those of `segment_csr`."""
     return _extreme_csr(src, indptr, out, greatest=False)
 
 
 @fx_leaf
 def segment_max_csr(src: Tensor, indptr: Tensor, out: Tensor | None = None) -> Pair:
+    """The maximum of each segment, and its position in `src`. The arguments and shapes are those of `segment_csr`."""
     return _extreme_csr(src, indptr, out, greatest=True)
 
 
 @fx_leaf
 def segment_csr(src: Tensor, indptr: Tensor, out: Tensor | None = None, reduce: str = "sum") -> Tensor:
+    """Reduce the segments of `src` that the offsets `indptr` mark, along their last dimension.
+
+    Args:
+        src: [..., N, ...], whose first dimensions are those of `indptr`.
+        indptr: [..., B + 1].
+        out: a tensor of the result's shape, which is overwritten.
+        reduce: "sum" (or "add"), "mean", "min" or "max".
+
+    Returns:
+        [..., B, ...].
+
+    Example:
+        >>> import torch
+        >>> from tdgraph.scatter import segment_csr
+        >>> segment_csr(torch.tensor([1.0, 3.0, 5.0]), torch.tensor([0, 2, 3]))
+        tensor([4., 5.])
+    """
     functions = {"sum": segment_sum_csr, "mean": segment_mean_csr, "min": segment_min_csr, "max": segment_max_csr}
     return _call(reduce, functions, src, indptr, out)  # type: ignore[arg-type]
 
 
 @fx_leaf
 def gather_csr(src: Tensor, indptr: Tensor, out: Tensor | None = None) -> Tensor:
-    """The inverse of `segment_csr`. Rows outside all runs keep the values of `out`, or are 0."""
+    """The inverse of `segment_csr`: `src` [..., B, ...] and `indptr` [..., B + 1] give [..., N, ...].
+
+    Rows outside all segments keep the values of `out`, or are 0.
+    """
     dim = _leading(indptr, src)[1]
     if needs_plain_ops():
         rows = tracing.greatest(indptr.flatten()[-1:]) if out is None else out.shape[dim]
@@ -272,9 +342,10 @@ def scatter_std(
     dim_size: int | None = None,
     unbiased: bool = True,
 ) -> Tensor:
-    """The standard deviation of each group.
+    """The standard deviation of each group. The arguments and shapes are those of `scatter`.
 
-    As in torch-scatter, 1e-6 is added to the divisor, and a group's entry of `out` to its sum of squares.
+    `unbiased` divides by n - 1. As in torch-scatter, 1e-6 is added to the divisor, and a group's entry of `out` to its
+    sum of squares.
     """
     index, size = aligned_index(index, src, dim), indexed.result_shape(src, index, dim, out, dim_size)[dim]
     dtype = src.dtype if src.is_floating_point() else torch.get_default_dtype()
@@ -315,7 +386,10 @@ def scatter_logsumexp(
     dim_size: int | None = None,
     eps: float = 1e-12,
 ) -> Tensor:
-    """The logsumexp of each group and its entry of `out`. Without `out`, an empty group gives 0."""
+    """The logsumexp of each group and its entry of `out`. The arguments and shapes are those of `scatter`.
+
+    `eps` is added before the logarithm. Without `out`, an empty group gives 0.
+    """
     index, size = aligned_index(index, src, dim), indexed.result_shape(src, index, dim, out, dim_size)[dim]
     dtype, src = src.dtype, widened(src)
     top = _maxima(src, index, dim, size, -math.inf, eps)
@@ -335,6 +409,7 @@ def scatter_logsumexp(
 
 @fx_leaf
 def scatter_softmax(src: Tensor, index: Tensor, dim: int = -1, dim_size: int | None = None) -> Tensor:
+    """The softmax within each group, of the shape of `src`. The arguments are those of `scatter`."""
     index = aligned_index(index, src, dim)
     if (ptr := indexed.sorted_offsets(src, index, dim, dim_size)) is not None:
         result = segment_softmax(src, ptr)
@@ -349,6 +424,7 @@ def scatter_softmax(src: Tensor, index: Tensor, dim: int = -1, dim_size: int | N
 def scatter_log_softmax(
     src: Tensor, index: Tensor, dim: int = -1, eps: float = 1e-12, dim_size: int | None = None
 ) -> Tensor:
+    """The logarithm of `scatter_softmax`, of the shape of `src`. `eps` is added to each group's sum before it."""
     index, size = aligned_index(index, src, dim), indexed.result_shape(src, index, dim, None, dim_size)[dim]
     dtype, src = src.dtype, widened(src)
     centred = src - _per_entry(_maxima(src, index, dim, size, 0, eps), src, index, dim)

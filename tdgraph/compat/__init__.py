@@ -1,6 +1,6 @@
 """Stand-ins for PyG's compiled extensions, for code that cannot be changed to import tdgraph's functions.
 
-Call `install()`, or run `python -m tdgraph.compat script.py [args]`.
+Call `install()`, or run `python -m tdgraph.compat script.py [args]`, which calls it and then runs the script.
 """
 
 from __future__ import annotations
@@ -32,6 +32,11 @@ def install() -> None:
     """Serve `torch_scatter`, `torch_cluster`, and PyG's neighbour search and triplets, for the rest of this process.
 
     A package that is really installed is left alone, and so is PyG's use of it. A second call does nothing.
+
+    Example:
+        >>> import tdgraph.compat
+        >>> tdgraph.compat.install()  # doctest: +SKIP
+        >>> from torch_cluster import radius_graph  # doctest: +SKIP
     """
     global _is_installed
     if _is_installed:

@@ -1,4 +1,9 @@
-"""PyG's pooling functions and layers with their own signatures, on tdgraph's kernels."""
+"""PyG's pooling functions and layers with their own signatures, on tdgraph's kernels.
+
+All but `to_dense_adj` and `GPSConv` accept an unsorted index. The layers are fused subclasses of PyG's: they have the
+same arguments, `state_dict` and results, and keep no tensor of messages. A call that the fused path does not cover
+takes PyG's own. `fuse` converts a model that exists, and `explain` says which of its layers are fused.
+"""
 
 from tdgraph.nn.attention import GATConv, GATv2Conv, TransformerConv
 from tdgraph.nn.conv import GCNConv, GINConv, GINEConv, GraphConv, SAGEConv

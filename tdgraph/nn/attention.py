@@ -99,7 +99,15 @@ def _attend(layer: Any, weights: Tensor, values: Tensor, route: Route, residual:
 
 
 class GATConv(Fused, pyg.GATConv):
-    """PyG's `GATConv`, fused."""
+    """PyG's `GATConv`, fused. Of each edge it keeps only the attention weights, one for each head.
+
+    Example:
+        >>> import torch
+        >>> from tdgraph.nn import GATConv
+        >>> x, edge_index = torch.randn(3, 4), torch.tensor([[0, 1], [1, 2]])
+        >>> GATConv(4, 4, heads=2)(x, edge_index).shape
+        torch.Size([3, 8])
+    """
 
     def forward(
         self, x: Any, edge_index: Any, edge_attr: Any = None, size: Any = None, return_attention_weights: Any = None
@@ -126,7 +134,15 @@ class GATConv(Fused, pyg.GATConv):
 
 
 class GATv2Conv(Fused, pyg.GATv2Conv):
-    """PyG's `GATv2Conv`, fused."""
+    """PyG's `GATv2Conv`, fused. Of each edge it keeps only the attention weights, one for each head.
+
+    Example:
+        >>> import torch
+        >>> from tdgraph.nn import GATv2Conv
+        >>> x, edge_index = torch.randn(3, 4), torch.tensor([[0, 1], [1, 2]])
+        >>> GATv2Conv(4, 4, heads=2)(x, edge_index).shape
+        torch.Size([3, 8])
+    """
 
     def forward(self, x: Any, edge_index: Any, edge_attr: Any = None, return_attention_weights: Any = None) -> Any:
         found = _attention_route(self, x, edge_index, edge_attr) if return_attention_weights is None else None
@@ -159,7 +175,15 @@ class GATv2Conv(Fused, pyg.GATv2Conv):
 
 
 class TransformerConv(Fused, pyg.TransformerConv):
-    """PyG's `TransformerConv`, fused."""
+    """PyG's `TransformerConv`, fused. Of each edge it keeps only the attention weights, one for each head.
+
+    Example:
+        >>> import torch
+        >>> from tdgraph.nn import TransformerConv
+        >>> x, edge_index = torch.randn(3, 4), torch.tensor([[0, 1], [1, 2]])
+        >>> TransformerConv(4, 4, heads=2)(x, edge_index).shape
+        torch.Size([3, 8])
+    """
 
     def _propagate(self, edge_index: Any, size: Any, **kwargs: Any) -> Tensor | None:
         given, edge, width = (

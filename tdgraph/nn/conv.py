@@ -36,7 +36,15 @@ def _aggregate(
 
 
 class GINConv(Fused, pyg.GINConv):
-    """PyG's `GINConv`, fused."""
+    """PyG's `GINConv`, fused. It fuses the aggregations "sum", "mean", "max" and "min".
+
+    Example:
+        >>> import torch
+        >>> from tdgraph.nn import GINConv
+        >>> x, edge_index = torch.randn(3, 4), torch.tensor([[0, 1], [1, 2]])
+        >>> GINConv(torch.nn.Linear(4, 8))(x, edge_index).shape
+        torch.Size([3, 8])
+    """
 
     _reductions = REDUCTIONS
 
@@ -52,7 +60,15 @@ class GINConv(Fused, pyg.GINConv):
 
 
 class SAGEConv(Fused, pyg.SAGEConv):
-    """PyG's `SAGEConv`, fused."""
+    """PyG's `SAGEConv`, fused. It fuses the aggregations "sum", "mean", "max" and "min".
+
+    Example:
+        >>> import torch
+        >>> from tdgraph.nn import SAGEConv
+        >>> x, edge_index = torch.randn(3, 4), torch.tensor([[0, 1], [1, 2]])
+        >>> SAGEConv(4, 8)(x, edge_index).shape
+        torch.Size([3, 8])
+    """
 
     _reductions = REDUCTIONS
 
@@ -61,13 +77,29 @@ class SAGEConv(Fused, pyg.SAGEConv):
 
 
 class GraphConv(Fused, pyg.GraphConv):
-    """PyG's `GraphConv`, fused."""
+    """PyG's `GraphConv`, fused. It fuses the aggregations "sum", "mean", "max" and "min".
+
+    Example:
+        >>> import torch
+        >>> from tdgraph.nn import GraphConv
+        >>> x, edge_index = torch.randn(3, 4), torch.tensor([[0, 1], [1, 2]])
+        >>> GraphConv(4, 8)(x, edge_index).shape
+        torch.Size([3, 8])
+    """
 
     _reductions, _propagate = REDUCTIONS, _aggregate
 
 
 class GINEConv(Fused, pyg.GINEConv):
-    """PyG's `GINEConv`, fused."""
+    """PyG's `GINEConv`, fused. It fuses the aggregations "sum" and "mean".
+
+    Example:
+        >>> import torch
+        >>> from tdgraph.nn import GINEConv
+        >>> x, edge_index = torch.randn(3, 4), torch.tensor([[0, 1], [1, 2]])
+        >>> GINEConv(torch.nn.Linear(4, 8))(x, edge_index, edge_attr=torch.randn(2, 4)).shape
+        torch.Size([3, 8])
+    """
 
     _reductions = ("sum", "mean")
 
@@ -88,7 +120,15 @@ class GINEConv(Fused, pyg.GINEConv):
 
 
 class GCNConv(Fused, pyg.GCNConv):
-    """PyG's `GCNConv`, fused. The layers of a model share the normalization of one `edge_index`."""
+    """PyG's `GCNConv`, fused. The layers of a model share the normalization of one `edge_index`.
+
+    Example:
+        >>> import torch
+        >>> from tdgraph.nn import GCNConv
+        >>> x, edge_index = torch.randn(3, 4), torch.tensor([[0, 1], [1, 2]])
+        >>> GCNConv(4, 8)(x, edge_index).shape
+        torch.Size([3, 8])
+    """
 
     _reductions, _propagate = REDUCTIONS, _aggregate
 

@@ -20,14 +20,25 @@ def to_dense_adj(
     max_num_nodes: int | None = None,
     batch_size: int | None = None,
 ) -> Tensor:
-    """[B, max_num_nodes, max_num_nodes, ...]: the sum of `edge_attr`, or the number of edges, between two nodes.
+    """A dense adjacency matrix for each graph, as `torch_geometric.utils.to_dense_adj`.
 
-    As in PyG, the edges of nodes beyond `max_num_nodes` are left out. With both sizes, nothing waits for a GPU.
+    With both `max_num_nodes` and `batch_size`, nothing waits for a GPU.
 
-    >>> import torch
-    >>> from tdgraph.nn import to_dense_adj
-    >>> to_dense_adj(torch.tensor([[0, 2], [1, 2]]), batch=torch.tensor([0, 0, 1])).tolist()
-    [[[0.0, 1.0], [0.0, 0.0]], [[1.0, 0.0], [0.0, 0.0]]]
+    Args:
+        edge_index: [2, E].
+        batch: [N], the graph of each node, sorted. None stands for one graph.
+        edge_attr: [E, ...].
+        max_num_nodes: by default the size of the largest graph. As in PyG, the edges of nodes beyond it are left out.
+        batch_size: the number of graphs B.
+
+    Returns:
+        [B, max_num_nodes, max_num_nodes, ...]: the sum of `edge_attr`, or the number of edges, between two nodes.
+
+    Example:
+        >>> import torch
+        >>> from tdgraph.nn import to_dense_adj
+        >>> to_dense_adj(torch.tensor([[0, 2], [1, 2]]), batch=torch.tensor([0, 0, 1])).tolist()
+        [[[0.0, 1.0], [0.0, 0.0]], [[1.0, 0.0], [0.0, 0.0]]]
     """
     index = checked_index(edge_index)
     batch = index.new_zeros(greatest(index + 1)) if batch is None else batch

@@ -21,12 +21,19 @@ _FUSED = {layer._plain: layer for layer in (*_LAYERS, GaussianSmearing)}
 
 
 def fuse(model: Model) -> Model:
-    """Turn the layers and batch norms of `model` into tdgraph's, in place. Parameters and `state_dict` stay.
+    """Turn PyG's layers and the batch norms of a model into tdgraph's fused ones, in place.
 
-    >>> from torch_geometric.nn import GIN
-    >>> from tdgraph.nn import explain, fuse
-    >>> print(explain(fuse(GIN(4, 8, num_layers=1))))
-    convs.0 (GINConv): fused
+    Args:
+        model: any module. Its parameters and its `state_dict` stay as they are.
+
+    Returns:
+        `model` itself.
+
+    Example:
+        >>> from torch_geometric.nn import GIN
+        >>> from tdgraph.nn import explain, fuse
+        >>> print(explain(fuse(GIN(4, 8, num_layers=1))))
+        convs.0 (GINConv): fused
     """
     for layer in model.modules():
         if type(layer) in _FUSED:
@@ -38,9 +45,20 @@ def fuse(model: Model) -> Model:
 
 
 def explain(model: torch.nn.Module) -> str:
-    """A line for each message passing layer of `model`: whether it is fused, and if not, why.
+    """Say which layers of a model are fused.
 
-    After them comes the report of each captured module.
+    Args:
+        model: any module.
+
+    Returns:
+        A line for each message passing layer: whether it is fused, and if not, why. After them, for each captured
+        module, what is replayed.
+
+    Example:
+        >>> from torch_geometric.nn import GIN
+        >>> from tdgraph.nn import explain
+        >>> print(explain(GIN(4, 8, num_layers=1)))
+        convs.0 (GINConv): not fused, since fuse() has not been called
     """
     lines = []
     for name, layer in model.named_modules():

@@ -35,7 +35,15 @@ def _offsets(batch: Tensor | None, x: Tensor) -> Tensor:
 
 
 class GPSConv(pyg.GPSConv):
-    """PyG's `GPSConv`, on `ops.segment_attention`."""
+    """PyG's `GPSConv`, fused. It attends by `ops.segment_attention`, with no dense batch. `batch` must be sorted.
+
+    Example:
+        >>> import torch
+        >>> from tdgraph.nn import GPSConv
+        >>> x, edge_index = torch.randn(3, 4), torch.tensor([[0, 1], [1, 2]])
+        >>> GPSConv(4, conv=None, heads=2)(x, edge_index, batch=torch.tensor([0, 0, 0])).shape
+        torch.Size([3, 4])
+    """
 
     _plain = pyg.GPSConv
 

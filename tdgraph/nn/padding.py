@@ -24,19 +24,22 @@ _BACKWARD = (Tensor.backward, torch.autograd.backward, torch.autograd.grad)
 
 
 def ignore_padding(batch: Any) -> contextlib.AbstractContextManager[None]:
-    """Within this block and thread, norms and pools leave out the padding of whatever is computed from `batch` there.
+    """A `with` block in which norms and pools leave out the padding of a batch.
+
+    It holds in this thread, for whatever is computed from `batch` within the block.
 
     Args:
         batch: a `Batch` or a `GraphBatch` that `pad_to` padded.
 
-    >>> import torch
-    >>> from torch_geometric.data import Data
-    >>> from tdgraph import GraphBatch
-    >>> from tdgraph.nn import global_mean_pool, ignore_padding
-    >>> batch = GraphBatch.from_pyg([Data(x=torch.ones(2, 1))]).pad_to(nodes=4)
-    >>> with ignore_padding(batch):
-    ...     global_mean_pool(batch.x, None)
-    tensor([[1.]])
+    Example:
+        >>> import torch
+        >>> from torch_geometric.data import Data
+        >>> from tdgraph import GraphBatch
+        >>> from tdgraph.nn import global_mean_pool, ignore_padding
+        >>> batch = GraphBatch.from_pyg([Data(x=torch.ones(2, 1))]).pad_to(nodes=4)
+        >>> with ignore_padding(batch):
+        ...     global_mean_pool(batch.x, None)
+        tensor([[1.]])
     """
     if getattr(batch, "graph_mask", None) is None:
         raise ValueError("This batch has no 'graph_mask'. Pad it first, by pad_to.")

@@ -82,9 +82,15 @@ def _global_pool(x: Tensor, batch: Tensor | None, size: int | None, name: str) -
 
 @fx_leaf
 def global_add_pool(x: Tensor, batch: Tensor | None, size: int | None = None) -> Tensor:
-    """The sum over the nodes of each graph.
+    """The sum over the nodes of each graph, as `torch_geometric.nn.global_add_pool`.
 
-    x: [..., N, F] or [N], batch: [N] -> [..., size, F]. Without `size`, trailing empty graphs get no row.
+    Args:
+        x: [..., N, F] or [N].
+        batch: [N], the graph of each node, in any order. None stands for one graph.
+        size: the number of graphs. Without it, empty graphs at the end get no row.
+
+    Returns:
+        [..., size, F] or [size], with 0 for an empty graph.
 
     Example:
         >>> import torch
@@ -97,13 +103,43 @@ def global_add_pool(x: Tensor, batch: Tensor | None, size: int | None = None) ->
 
 @fx_leaf
 def global_mean_pool(x: Tensor, batch: Tensor | None, size: int | None = None) -> Tensor:
-    """As `global_add_pool`, with the mean."""
+    """The mean over the nodes of each graph, as `torch_geometric.nn.global_mean_pool`.
+
+    Args:
+        x: [..., N, F] or [N].
+        batch: [N], the graph of each node, in any order. None stands for one graph.
+        size: the number of graphs. Without it, empty graphs at the end get no row.
+
+    Returns:
+        [..., size, F] or [size], with 0 for an empty graph.
+
+    Example:
+        >>> import torch
+        >>> from tdgraph.nn import global_mean_pool
+        >>> global_mean_pool(torch.tensor([[1.0], [3.0], [5.0]]), batch=torch.tensor([0, 0, 1])).tolist()
+        [[2.0], [5.0]]
+    """
     return _global_pool(x, batch, size, "mean")
 
 
 @fx_leaf
 def global_max_pool(x: Tensor, batch: Tensor | None, size: int | None = None) -> Tensor:
-    """As `global_add_pool`, with the maximum."""
+    """The maximum over the nodes of each graph, as `torch_geometric.nn.global_max_pool`.
+
+    Args:
+        x: [..., N, F] or [N].
+        batch: [N], the graph of each node, in any order. None stands for one graph.
+        size: the number of graphs. Without it, empty graphs at the end get no row.
+
+    Returns:
+        [..., size, F] or [size], with 0 for an empty graph.
+
+    Example:
+        >>> import torch
+        >>> from tdgraph.nn import global_max_pool
+        >>> global_max_pool(torch.tensor([[1.0], [3.0], [5.0]]), batch=torch.tensor([0, 0, 1])).tolist()
+        [[3.0], [5.0]]
+    """
     return _global_pool(x, batch, size, "max")
 
 
@@ -111,7 +147,24 @@ def global_max_pool(x: Tensor, batch: Tensor | None, size: int | None = None) ->
 def softmax(
     src: Tensor, index: Tensor | None = None, ptr: Tensor | None = None, num_nodes: int | None = None, dim: int = 0
 ) -> Tensor:
-    """The softmax along `dim` within each group. `ptr` is used if both it and `index` are given."""
+    """The softmax within each group, as `torch_geometric.utils.softmax`.
+
+    Args:
+        src: floating, with N entries along `dim`.
+        index: [N], the group of each entry, in any order.
+        ptr: [B + 1], the groups' offsets. It is used if both it and `index` are given.
+        num_nodes: the number of groups, `index.max() + 1` by default.
+        dim: the dimension that is grouped.
+
+    Returns:
+        A tensor of the shape of `src`.
+
+    Example:
+        >>> import torch
+        >>> from tdgraph.nn import softmax
+        >>> softmax(torch.tensor([1.0, 5.0, 1.0]), index=torch.tensor([0, 1, 0]))
+        tensor([0.5000, 1.0000, 0.5000])
+    """
     if needs_plain_ops() or (active.tracker is not None and ptr is None and _follows_padding(src, index, num_nodes)):
         rows = _rows(src, dim, index)
         return softmax_rows(rows, _plain_groups(rows, index, ptr, num_nodes)).movedim(0, dim % src.dim())
@@ -137,9 +190,24 @@ def to_dense_batch(
     max_num_nodes: int | None = None,
     batch_size: int | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """x: [N, ...] -> [B, max_num_nodes, ...], and the mask of its real rows.
+    """Pad each graph's nodes to one length, as `torch_geometric.utils.to_dense_batch`.
 
-    As in PyG, the nodes of a graph beyond `max_num_nodes` are left out.
+    Args:
+        x: [N, ...].
+        batch: [N], the graph of each node, in any order. None stands for one graph.
+        fill_value: the value of the padding.
+        max_num_nodes: the length, by default that of the largest graph. As in PyG, nodes beyond it are left out.
+        batch_size: the number of graphs B, `batch.max() + 1` by default.
+
+    Returns:
+        The padded nodes [B, max_num_nodes, ...], and the mask [B, max_num_nodes] of the real ones.
+
+    Example:
+        >>> import torch
+        >>> from tdgraph.nn import to_dense_batch
+        >>> dense, mask = to_dense_batch(torch.tensor([1.0, 3.0, 5.0]), batch=torch.tensor([0, 0, 1]))
+        >>> dense.tolist(), mask.tolist()
+        ([[1.0, 3.0], [5.0, 0.0]], [[True, True], [True, False]])
     """
     if batch is None and max_num_nodes is None:
         return x[None], x.new_ones((1, x.shape[0]), dtype=torch.bool)
@@ -167,7 +235,9 @@ def to_dense_batch(
 
 
 class Pool(Aggregation):  # type: ignore[misc]
-    """A PyG `Aggregation`, for a readout or for message passing.
+    """A PyG `Aggregation`, for a readout.
+
+    As a layer's `aggr` it is slower than PyG's own, unless the layer is fused.
 
     Args:
         reduce: as in `ops.segment_reduce`. Several are computed in one pass and concatenated along the last dimension.
@@ -210,6 +280,7 @@ class Pool(Aggregation):  # type: ignore[misc]
         dim_size: int | None = None,
         dim: int = -2,
     ) -> Tensor:
+        """Reduce `x` along `dim`, by `index` [N] or `ptr` [B + 1]: [N, F] gives [B, F * reductions]."""
         results = _reduce(x, dim, index, ptr, dim_size, self.reductions)
         return results[0] if len(results) == 1 else torch.cat(results, -1)
 

@@ -23,23 +23,24 @@ REDUCTIONS = ("sum", "mean", "max", "min")
 def aggregate(
     x: Tensor, edge_index: Tensor, reduce: str = "sum", weight: Tensor | None = None, size: int | None = None
 ) -> Tensor:
-    """For each node, reduce the rows `x[source]` of its incoming edges, without a tensor of those messages.
+    """For each node, reduce `x[source] * weight` over its incoming edges, without a tensor of those messages.
 
     Args:
         x: [N, ...].
         edge_index: [2, E], sources and then targets, in any order.
-        reduce: "sum", "mean", "max" or "min". A node without edges gets 0, and tied extremes share the gradient.
+        reduce: "sum", "mean", "max" or "min". A node without edges gets 0, and ties share the gradient.
         weight: [E], a factor for each message.
         size: the number of targets, N by default.
 
     Returns:
-        [size, ...]. Integers give an int64 sum, a mean of the default floating dtype, and extremes of their own dtype,
-        or int64 with weights.
+        [size, ...]. Integers give an int64 sum, a mean of the default floating dtype, and a maximum or minimum of their
+        own dtype, or int64 with weights.
 
-    >>> import torch
-    >>> from tdgraph.ops import aggregate
-    >>> aggregate(torch.tensor([1.0, 2.0, 4.0]), torch.tensor([[0, 2, 1], [1, 1, 0]]))
-    tensor([2., 5., 0.])
+    Example:
+        >>> import torch
+        >>> from tdgraph.ops import aggregate
+        >>> aggregate(torch.tensor([1.0, 2.0, 4.0]), torch.tensor([[0, 2, 1], [1, 1, 0]]))
+        tensor([2., 5., 0.])
     """
     reduce, index = "sum" if reduce == "add" else reduce, checked_index(edge_index)
     if reduce not in REDUCTIONS:

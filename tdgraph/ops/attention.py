@@ -27,21 +27,29 @@ from tdgraph.ops.tracing import fx_leaf, owners
 def segment_attention(
     q: Tensor, k: Tensor, v: Tensor, ptr: Tensor, dropout: float = 0.0, scale: float | None = None
 ) -> Tensor:
-    """`scaled_dot_product_attention` within each segment, with no padding.
+    """`scaled_dot_product_attention` within each segment, with no padding, in memory that grows with N.
+
+    Second derivatives, and heads wider than 128 on a GPU, keep a weight for each pair of rows in a segment;
+    `torch.func`, export and the torch back end keep a whole row for each pair. All of those wait for the GPU. Offsets
+    are checked as in the other segment operations.
 
     Args:
         q: [N, heads, width].
-        k: the same shape.
-        v: [N, heads, any width], as the result is. That has 0 in the rows outside `ptr[0]:ptr[-1]`.
+        k: [N, heads, width].
+        v: [N, heads, value_width].
         ptr: [B + 1].
         dropout: the probability of dropping a weight. Give 0 in evaluation.
         scale: the factor on the scores, `width ** -0.5` by default.
 
-    >>> import torch
-    >>> from tdgraph.ops import segment_attention
-    >>> q, v = torch.zeros(3, 1, 1), torch.tensor([1.0, 3.0, 5.0]).view(3, 1, 1)
-    >>> segment_attention(q, q, v, ptr=torch.tensor([0, 2, 3])).flatten()
-    tensor([2., 2., 5.])
+    Returns:
+        [N, heads, value_width], with 0 in the rows outside `ptr[0]:ptr[-1]`.
+
+    Example:
+        >>> import torch
+        >>> from tdgraph.ops import segment_attention
+        >>> q, v = torch.zeros(3, 1, 1), torch.tensor([1.0, 3.0, 5.0]).view(3, 1, 1)
+        >>> segment_attention(q, q, v, ptr=torch.tensor([0, 2, 3])).flatten()
+        tensor([2., 2., 5.])
     """
     ptr, *_ = (as_segments(each, ptr)[1] for each in (q, k, v))
     if q.dim() != 3 or v.dim() != 3 or q.shape != k.shape or q.shape[:2] != v.shape[:2] or not q.shape[1]:

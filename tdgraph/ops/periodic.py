@@ -50,6 +50,7 @@ def periodic_graph(
 
     Args:
         pos: [N, 3], inside the cell or not.
+        cutoff: the distance, in the units of `pos`.
         cell: [B, 3, 3], with one vector in each row. That of an axis that is not periodic is ignored.
         pbc: [B, 3] or [3], which axes are periodic.
         ptr: [B + 1], the offsets of each system's atoms, or None for one system.
@@ -60,13 +61,14 @@ def periodic_graph(
 
     Returns:
         `edge_index` [2, E], by target and then by source; the int64 `shifts` [E, 3] of the sources, in cells; and,
-        with `max_edges`, the mask of the real edges.
+        with `max_edges`, the mask [E] of the real edges.
 
-    >>> import torch
-    >>> from tdgraph.neighbors import periodic_graph
-    >>> edge_index, shifts = periodic_graph(torch.zeros(1, 3), 2.5, 2 * torch.eye(3), [True, False, False], None)
-    >>> shifts.tolist()
-    [[-1, 0, 0], [1, 0, 0]]
+    Example:
+        >>> import torch
+        >>> from tdgraph.neighbors import periodic_graph
+        >>> edge_index, shifts = periodic_graph(torch.zeros(1, 3), 2.5, 2 * torch.eye(3), [True, False, False], None)
+        >>> shifts.tolist()
+        [[-1, 0, 0], [1, 0, 0]]
     """
     cutoff, cell, pbc, ptr = _checked(pos, cutoff, cell, pbc, ptr)
     if (cap := NO_CAP if max_num_neighbors is None else min(operator.index(max_num_neighbors), NO_CAP)) < 0:
@@ -270,8 +272,20 @@ def edge_vectors(
     """`pos[edge_index[0]] - pos[edge_index[1]] + shifts @ cell`, with derivatives for `pos` and `cell`.
 
     Args:
-        cell: [B, 3, 3], or [3, 3] for one system.
+        pos: [N, 3].
+        edge_index: [2, E].
+        shifts: [E, 3], from `periodic_graph`.
+        cell: [B, 3, 3], or [3, 3] for one system. `shifts` needs it.
         batch: [N], the system of each atom. It is needed if there are several cells.
+
+    Returns:
+        [E, 3], from each edge's target to its source.
+
+    Example:
+        >>> import torch
+        >>> from tdgraph.neighbors import edge_vectors
+        >>> edge_vectors(torch.tensor([[0.0, 0.0, 0.0], [1.0, 2.0, 0.0]]), torch.tensor([[1], [0]])).tolist()
+        [[1.0, 2.0, 0.0]]
     """
     vectors = pos.index_select(0, edge_index[0]) - pos.index_select(0, edge_index[1])
     if shifts is None:

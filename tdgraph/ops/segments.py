@@ -50,13 +50,14 @@ def upload(array: np.ndarray, device: torch.device) -> Tensor:
 
 
 class Segments:
-    """How N rows, such as the nodes of a batch, are divided among B graphs. `batch.segments()` returns one.
+    """How N rows, such as the nodes or the edges of a batch, are divided among B graphs.
 
+    `batch.segments()` returns one. Import the class for annotations and `isinstance`; its constructor is not public.
     The sizes are kept on the CPU too, so reading one never synchronizes with a GPU.
 
     Attributes:
         ptr: int64 [B + 1]. Segment i has the rows `ptr[i]:ptr[i + 1]`.
-        total: N.
+        total: N, a Python int.
 
     Example:
         >>> import torch
@@ -99,12 +100,12 @@ class Segments:
 
     @property
     def max_length(self) -> int:
-        """The length of the longest segment, or 0 if there are none."""
+        """The length of the longest segment as a Python int, or 0 if there are none."""
         return int(np.diff(self._host).max()) if len(self) else 0
 
     @property
     def cu_seqlens(self) -> Tensor:
-        """`ptr` as int32, as variable-length attention takes it."""
+        """[B + 1]: `ptr` as int32, as variable-length attention takes it."""
         if self.total > torch.iinfo(torch.int32).max:
             raise OverflowError(f"{self.total} rows do not fit the int32 offsets of cu_seqlens")
         return self.ptr.int()
@@ -129,15 +130,21 @@ class Segments:
 
     @property
     def position(self) -> Tensor:
-        """[N]: each row's place within its segment."""
+        """[N]: each row's position within its segment."""
         if kernel := kernels.eager_kernel("index", self.ptr):
             return torch.from_numpy(kernel.positions(self._host))
         return torch.arange(self.total, device=self.ptr.device) - self.ptr[self.index]
 
     def to_dense(self, values: Tensor, fill_value: float = 0, length: int | None = None) -> tuple[Tensor, Tensor]:
-        """Pad `values` [N, ...] to [B, length, ...], and return it with the mask [B, length] of its real rows.
+        """Pad each segment to one length.
 
-        `length` is `max_length` by default, and may not be less. Give it under `torch.compile`.
+        Args:
+            values: [N, ...].
+            fill_value: the value of the padding.
+            length: `max_length` by default, and not less than that. Give it under `torch.compile`.
+
+        Returns:
+            The padded values [B, length, ...], and the mask [B, length] of their real rows.
         """
         self._expect(values, (self.total,))
         length = self.max_length if length is None else length

@@ -16,11 +16,20 @@ def triplets(edge_index: Tensor, num_nodes: int, shifts: Tensor | None = None) -
     """Each path k -> j -> i that does not come back to its start, as PyG's DimeNet takes them.
 
     Args:
+        edge_index: [2, E].
+        num_nodes: the number of nodes.
         shifts: [E, 3], from `periodic_graph`. Another image of an atom is then another atom.
 
     Returns:
-        The targets and the sources of the edges; then for each path its nodes i, j and k, and its edges kj and ji.
-        Paths are in the order of ji, and then of k.
+        `(col, row, idx_i, idx_j, idx_k, idx_kj, idx_ji)`: the targets and the sources of the edges, each [E]; then for
+        each of T paths its nodes i, j and k, and its edges kj and ji, each [T]. Paths are ordered by ji, and then by k.
+
+    Example:
+        >>> import torch
+        >>> from tdgraph.neighbors import triplets
+        >>> col, row, i, j, k, kj, ji = triplets(torch.tensor([[0, 1], [1, 2]]), num_nodes=3)
+        >>> k.tolist(), j.tolist(), i.tolist()
+        ([0], [1], [2])
     """
     if edge_index.dim() != 2 or len(edge_index) != 2 or edge_index.dtype not in (torch.int64, torch.int32):
         raise ValueError(f"edge_index must be integers [2, edges], not {edge_index.dtype} {list(edge_index.shape)}")
