@@ -23,19 +23,33 @@ from tdgraph.packed.pad import Size
 
 @final
 class GraphBatch:
-    """Graphs of different sizes, which behave like a tensor with one batch dimension.
+    """A batch of graphs of different sizes, which behaves like a tensor with one batch dimension.
 
-    `x`, `edge_index`, `batch`, `ptr` and every other field are the tensors that a PyG `Batch` would have.
-    In shapes, B counts the graphs, N the nodes and E the edges.
+    `x`, `edge_index`, `batch`, `ptr` and every other field are the tensors or lists that a PyG `Batch` would have.
+    PyG's standard fields are `None` when absent. In shapes, B counts the graphs, N the nodes and E the edges.
 
-    >>> import torch
-    >>> from torch_geometric.data import Data
-    >>> from tdgraph import GraphBatch
-    >>> batch = GraphBatch.from_pyg([Data(x=torch.ones(2, 1)), Data(x=torch.ones(3, 1))])
-    >>> batch.ptr
-    tensor([0, 2, 5])
-    >>> batch[1:].pool("x")
-    tensor([[3.]])
+    - Read a field as `batch.x` or `batch["x"]`. In a heterogeneous batch, use `batch["paper"].x`,
+      `batch["paper", "x"]` or `batch.x_dict`.
+    - `batch.h = value` adds or replaces a field, and `del batch.h` deletes it. A new field gets the level that matches
+      its length. If several match, it is an error: use `set_field`.
+    - `batch[i]` and `batch[a:b]` are views. `batch[index]` and `batch[mask]` are copies. `batch[index] = graphs`
+      replaces graphs by others of any size, and copies all graphs.
+    - It is a TensorClass: `nodes`, `edges`, `graphs` and `sets` are TensorDicts of jagged and dense tensors.
+      tensordict's methods that make no sense for graphs raise an error.
+
+    Type checkers treat any unknown attribute as a field, of type `Any`. IPython and Jupyter complete the batch's own
+    fields. torch's annotations allow only tensors in `torch.cat` and `torch.stack`, so use `GraphBatch.cat` and
+    `GraphBatch.stack` in type-checked code.
+
+    Example:
+        >>> import torch
+        >>> from torch_geometric.data import Data
+        >>> from tdgraph import GraphBatch
+        >>> batch = GraphBatch.from_pyg([Data(x=torch.ones(2, 1)), Data(x=torch.ones(3, 1))])
+        >>> batch.ptr
+        tensor([0, 2, 5])
+        >>> batch[1:].pool("x")
+        tensor([[3.]])
     """
 
     # PyG's standard fields are None when absent. The union with Any allows that, and asks for no check before each use.
@@ -128,13 +142,14 @@ class GraphBatch:
         """Whether edits are refused, after `lock_()` or within a locked TensorDict."""
     @classmethod
     def from_pyg(cls, source: Any, fields: Fields | None = None) -> GraphBatch:
-        """Pack graphs.
+        """Pack PyG graphs into a batch.
 
         Args:
-            source: a `Data` or `HeteroData`, which gives a single graph; a `Batch`; a data set, whose transform
-                is applied once, here; or a sequence of graphs, of mappings, or of objects with `to_dict()`.
-                The fields of a `Batch` and of a whole `InMemoryDataset` are shared, not copied.
-            fields: declared roles, by field name.
+            source: a `Data` or `HeteroData`, which gives a single graph with `batch_size == []`; a `Batch`, also an
+                edited one; a data set, whose transform is applied once, here; or a sequence of graphs, of mappings,
+                or of objects with `to_dict()`. The fields of a `Batch` and of a whole `InMemoryDataset` are shared,
+                not copied.
+            fields: a `Field` for each field whose role should not be inferred, by name.
         """
     @classmethod
     def from_packed(
@@ -145,27 +160,53 @@ class GraphBatch:
         edges: Mapping[str, Tensor] | None = None,
         graphs: Mapping[str, Any] | None = None,
     ) -> GraphBatch:
-        """A batch from flat tensors.
+        """Make a batch from flat tensors.
 
         Args:
             ptr: [B + 1], the offsets of each graph's nodes.
-            edge_index: [2, E], counting through the batch, in any order.
-            nodes: fields of shape [N, ...].
-            edges: fields of shape [E, ...], in the order of `edge_index`.
-            graphs: fields of shape [B, ...], or lists of B values.
+            edge_index: [2, E], with batch-wide node indices, and its edges in any order.
+            nodes: a dict of fields of shape [N, ...].
+            edges: a dict of fields of shape [E, ...], in the order of `edge_index`.
+            graphs: a dict of fields of shape [B, ...], or of lists of B values.
+
+        Example:
+            >>> import torch
+            >>> from tdgraph import GraphBatch
+            >>> GraphBatch.from_packed(torch.tensor([0, 1, 3]), nodes={"x": torch.ones(3, 4)}).batch
+            tensor([0, 1, 1])
         """
     def to_pyg(self, follow_batch: Collection[str] | None = None, exclude_keys: Collection[str] | None = None) -> Any:
-        """The `Batch` that PyG would collate, or the `Data` of a single graph. It shares the fields' memory."""
+        """The `Batch` that PyG would collate, or the `Data` of a single graph. It shares the fields' memory.
+
+        Args:
+            follow_batch: fields that get a `<name>_batch` and a `<name>_ptr` vector, as in PyG.
+            exclude_keys: fields to leave out.
+        """
     def to_data_list(self) -> list[Any]:
         """A PyG graph for each graph, of the class that came in. Their tensors are views of the batch's."""
     def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
-        """Write the graphs to the directory `path`, whole or not at all. `overwrite` may replace a data set there."""
-    @classmethod
-    def load(cls, path: str | os.PathLike[str], data_class: type | None = None) -> GraphBatch:
-        """Map a saved data set, which may be larger than memory. Edits to the result never reach the files.
+        """Write the graphs to a directory, atomically.
 
         Args:
-            data_class: the subclass of `Data` or `HeteroData` that the graphs had. No file can make it be imported.
+            path: the directory.
+            overwrite: replace a data set that is already there.
+
+        Example:
+            >>> import torch
+            >>> from torch_geometric.data import Data
+            >>> from tdgraph import GraphBatch
+            >>> batch = GraphBatch.from_pyg([Data(x=torch.ones(2, 1)), Data(x=torch.ones(3, 1))])
+            >>> batch.save("graphs")
+            >>> GraphBatch.load("graphs").num_nodes
+            5
+        """
+    @classmethod
+    def load(cls, path: str | os.PathLike[str], data_class: type | None = None) -> GraphBatch:
+        """Memory-map a saved data set, which may be larger than memory. Edits to the result never reach the files.
+
+        Args:
+            path: the directory that `save` or a `DatasetWriter` wrote.
+            data_class: the subclass of `Data` or `HeteroData` that the graphs had. Loading never imports a class.
         """
     @classmethod
     def load_memmap(
@@ -187,73 +228,148 @@ class GraphBatch:
     ) -> GraphBatch:
         """`save` with `overwrite=existsok`, then `load`. TensorClass's other two arguments have no effect."""
     def is_memmap(self) -> bool:
-        """Whether this is a whole data set as it was loaded, with the values of its files."""
+        """Whether this is a whole loaded data set with no edits."""
     def metadata(self) -> tuple[list[str], list[tuple[str, str, str]]]:
         """The node types and the edge types of a heterogeneous batch."""
     def segments(self, level: Any = "node") -> Segments:
-        """How the rows of a set are divided among the graphs. `level` may also be a node type or an edge type."""
-    def put(self, ids: Any, name: Any, values: Tensor, *, as_stored: bool = False) -> None:
-        """Overwrite a field of the graphs `ids` in place. Views see it, and a loaded data set's files do not."""
-    def validate(self) -> bool:
-        """Raise for the first field that does not fit its graphs, naming it and the graph. Else return True."""
-    @overload
-    def pool(self, values: Tensor, reduce: str = "sum", level: Any = None) -> Tensor:
-        """Reduce each graph's rows to one: [N, ...] -> [B, ...], with 0 for a graph that has none.
+        """The `Segments` that say how the nodes, the edges or other rows are divided among the graphs.
 
         Args:
-            values: a tensor, or the name of a field. In a heterogeneous batch, a dict by type or a name that
-                types have gives a dict by type.
-            reduce: as in `ops.segment_reduce`; several give a tuple.
-            level: the set of a tensor's rows, "node" by default; or a type.
+            level: "node", "edge", "graph", the name of a further set, a node type or an edge type.
+        """
+    def put(self, ids: Any, name: Any, values: Tensor, *, as_stored: bool = False) -> None:
+        """Overwrite one field of some graphs in place. Views see it, and a loaded data set's files do not.
+
+        Args:
+            ids: distinct positions, such as the `graph_id` of a loader's batch.
+            name: the field.
+            values: that field as a batch of those graphs has it.
+            as_stored: the values have the order and the meaning of the stored ones. Behind a transform that may have
+                changed the field, `put` is an error without this.
+        """
+    def validate(self) -> bool:
+        """Return True, or raise an error that names the first bad field and graph."""
+    @overload
+    def pool(self, values: Tensor, reduce: str = "sum", level: Any = None) -> Tensor:
+        """Reduce each graph's rows to one. A graph with no rows gives 0, or 1 for a product.
+
+        Args:
+            values: [N, ...], or the name of a field. In a heterogeneous batch, also a dict by type.
+            reduce: a reduction of `tdgraph.ops.segment_reduce`, or a tuple of them.
+            level: what a tensor's rows are: "node" by default, "edge", a further set or a type.
+
+        Returns:
+            [B, ...]. Several reductions give a tuple. A dict by type, or a name that types have, gives a dict by type.
+
+        Example:
+            >>> import torch
+            >>> from torch_geometric.data import Data
+            >>> from tdgraph import GraphBatch
+            >>> batch = GraphBatch.from_pyg([Data(x=torch.ones(2, 1)), Data(x=torch.ones(3, 1))])
+            >>> batch.pool("x", "sum").tolist()
+            [[2.0], [3.0]]
         """
     @overload
     def pool(self, values: Any, reduce: str | Sequence[str] = "sum", level: Any = None) -> Any:
-        """Reduce each graph's rows to one: [N, ...] -> [B, ...], with 0 for a graph that has none.
+        """Reduce each graph's rows to one. A graph with no rows gives 0, or 1 for a product.
 
         Args:
-            values: a tensor, or the name of a field. In a heterogeneous batch, a dict by type or a name that
-                types have gives a dict by type.
-            reduce: as in `ops.segment_reduce`; several give a tuple.
-            level: the set of a tensor's rows, "node" by default; or a type.
+            values: [N, ...], or the name of a field. In a heterogeneous batch, also a dict by type.
+            reduce: a reduction of `tdgraph.ops.segment_reduce`, or a tuple of them.
+            level: what a tensor's rows are: "node" by default, "edge", a further set or a type.
+
+        Returns:
+            [B, ...]. Several reductions give a tuple. A dict by type, or a name that types have, gives a dict by type.
+
+        Example:
+            >>> import torch
+            >>> from torch_geometric.data import Data
+            >>> from tdgraph import GraphBatch
+            >>> batch = GraphBatch.from_pyg([Data(x=torch.ones(2, 1)), Data(x=torch.ones(3, 1))])
+            >>> batch.pool("x", "sum").tolist()
+            [[2.0], [3.0]]
         """
     def broadcast(self, values: Any, level: Any = "node") -> Tensor:
-        """Give each row of a set its graph's value: [B, ...], or the name of such a field, -> [N, ...]."""
+        """Repeat each graph's value for its nodes, or for the rows of another level.
+
+        Args:
+            values: [B, ...], or the name of such a field.
+            level: as in `segments`.
+
+        Returns:
+            [N, ...].
+
+        Example:
+            >>> import torch
+            >>> from torch_geometric.data import Data
+            >>> from tdgraph import GraphBatch
+            >>> batch = GraphBatch.from_pyg([Data(x=torch.ones(2, 1)), Data(x=torch.ones(3, 1))])
+            >>> batch.broadcast(torch.tensor([7, 8]))
+            tensor([7, 7, 8, 8, 8])
+        """
     def set_field(self, name: Any, value: Any, level: str | Field | None = None) -> None:
-        """Add or replace a field; None deletes it.
+        """Add, replace or delete a field.
 
         Args:
             name: a string; in a heterogeneous batch also (type, string).
-            value: a tensor in PyG's layout, whose indices count through the batch; or a list, one value a graph.
+            value: a tensor in PyG's layout, with batch-wide indices; a list with a value for each graph; or None,
+                which deletes the field.
             level: "node", "edge", "graph" or a further set; or a `Field`, for an index or another dimension.
-                Without it, the field joins the one set that has as many rows.
+                Without it, the field gets the one level that matches its length.
         """
     def set_fields(self, values: Mapping[Any, Any], fields: Mapping[Any, Field] | None = None) -> None:
-        """Assign several fields at once, as a change in the number or order of edges needs.
+        """Set several fields at once. Use it to change the number or the order of the edges.
 
         `edge_index` and its like may be in any order. Their rows are regrouped by graph, and those of the other
-        `values` of the same set with them. `fields` declares roles, by the same names.
-        """
-    def subgraph(self, node_mask: Any) -> GraphBatch:
-        """The same graphs with only these nodes and the edges among them. Every index is renumbered.
+        `values` of the same level with them.
 
         Args:
-            node_mask: bool [N], or increasing node numbers; in a heterogeneous batch, a dict of those by type.
+            values: the new values by name, each as in `set_field`.
+            fields: a `Field` for some of the same names.
+        """
+    def subgraph(self, node_mask: Any) -> GraphBatch:
+        """A new batch with only these nodes and the edges among them. Every index is renumbered.
+
+        Args:
+            node_mask: bool [N], or increasing node indices; in a heterogeneous batch, a dict of those by type.
+
+        Example:
+            >>> import torch
+            >>> from torch_geometric.data import Data
+            >>> from tdgraph import GraphBatch
+            >>> batch = GraphBatch.from_pyg([Data(x=torch.ones(2, 1)), Data(x=torch.ones(3, 1))])
+            >>> batch.subgraph(torch.tensor([0, 3, 4])).ptr
+            tensor([0, 1, 3])
         """
     def edge_subgraph(self, edge_mask: Any) -> GraphBatch:
-        """As `subgraph`, with all the nodes and only these edges."""
+        """A new batch with all the nodes and only these edges.
+
+        Args:
+            edge_mask: bool [E], or increasing edge indices; in a heterogeneous batch, a dict of those by type.
+        """
     def pad_to(
         self, nodes: Size = None, edges: Size = None, graphs: int | None = None, sets: Mapping[str, int] | None = None
     ) -> GraphBatch:
         """A copy with padding graphs appended, so that it has exactly these sizes.
 
         It gains `node_mask`, `edge_mask` and `graph_mask`, which are True for what is real. Padding is 0, and
-        padding edges join padding nodes only.
+        padding edges join padding nodes only. A value of one shape in all graphs, such as `cell`, has that shape in
+        the padding graphs too.
 
         Args:
             nodes: more than the batch has, if edges are padded. In a heterogeneous batch it holds for each
-                type, or is a dict by type. Likewise `edges`.
-            graphs: more than the batch has, if anything else is padded. One more by default.
+                type, or is a dict by type.
+            edges: the number of edges, or a dict of it by type.
+            graphs: more than the batch has, if anything else is padded. `num_graphs + 1` by default.
             sets: the sizes of further sets, by name.
+
+        Example:
+            >>> import torch
+            >>> from torch_geometric.data import Data
+            >>> from tdgraph import GraphBatch
+            >>> batch = GraphBatch.from_pyg([Data(x=torch.ones(2, 1)), Data(x=torch.ones(3, 1))])
+            >>> batch.pad_to(nodes=8).ptr
+            tensor([0, 2, 5, 8])
         """
     def __len__(self) -> int:
         """The number of graphs; as for any TensorClass, 0 without a batch dimension."""
@@ -287,10 +403,10 @@ class GraphBatch:
         """A single graph as a batch of one."""
     @classmethod
     def cat(cls, tensors: Sequence[GraphBatch], dim: int = 0, *, out: None = None) -> GraphBatch:
-        """Batches end to end. `torch.cat` does the same."""
+        """Concatenate batches. `torch.cat` does the same."""
     @classmethod
     def stack(cls, tensors: Sequence[GraphBatch], dim: int = 0, *, out: None = None) -> GraphBatch:
-        """A batch of single graphs of any sizes. `torch.stack` does the same."""
+        """Make a batch from single graphs of any sizes. `torch.stack` does the same."""
     @classmethod
     def lazy_stack(cls, tensors: Sequence[GraphBatch], dim: int = 0, *, out: None = None) -> GraphBatch:
         """The same as `stack`."""
@@ -298,7 +414,7 @@ class GraphBatch:
     def maybe_dense_stack(cls, tensors: Sequence[GraphBatch], dim: int = 0, *, out: None = None) -> GraphBatch:
         """The same as `stack`."""
     def to(self, *args: Any, **kwargs: Any) -> GraphBatch:
-        """A batch on another device, or with its floating fields in another type. Takes what `Tensor.to` does."""
+        """A new batch on another device, or with its floating fields cast. It takes the arguments of `Tensor.to`."""
     def cpu(self) -> GraphBatch:
         """A batch on the CPU."""
     def cuda(self, device: int | str | torch.device | None = None, non_blocking: bool = False) -> GraphBatch:
@@ -312,9 +428,9 @@ class GraphBatch:
     def double(self) -> GraphBatch:
         """A batch with its floating fields in float64."""
     def clone(self, recurse: bool = True) -> GraphBatch:
-        """A copy. Without `recurse` it shares the tensors, and only assignments to it stay its own."""
+        """A copy. With `recurse=False` it is shallow, as `copy` is."""
     def copy(self) -> GraphBatch:
-        """A shallow copy: it shares the tensors, and assignments to it stay its own."""
+        """A shallow copy: it shares the tensors, and assigning a field to it leaves this batch as it is."""
     def detach(self) -> GraphBatch:
         """A batch that shares these values, outside autograd."""
     def contiguous(self) -> GraphBatch:
@@ -322,7 +438,7 @@ class GraphBatch:
     def pin_memory(self) -> GraphBatch:
         """A batch in pinned memory, for fast copies to a GPU."""
     def requires_grad_(self, requires_grad: bool = True) -> GraphBatch:
-        """Set the flag of every floating field."""
+        """Set `requires_grad` on every floating field, in place."""
     def share_memory_(self) -> GraphBatch:
         """Move the fields to shared memory, in place."""
     def is_shared(self) -> bool:
@@ -332,9 +448,9 @@ class GraphBatch:
     def is_consolidated(self) -> bool:
         """Whether the tensors lie in one block of memory, as `consolidate` leaves them."""
     def apply(self, fn: Callable[..., Any], *others: GraphBatch, inplace: bool = False) -> Union[GraphBatch, Any]:
-        """`fn` on each tensor leaf, jagged or dense, and on those of `others`, which have the same sizes.
+        """Apply `fn` to each tensor, jagged or dense, and to those of `others`, which have the same sizes.
 
-        It must keep the rows. A field for which it returns None is dropped; None for all gives None.
+        It must keep the number of rows. A field for which it returns None is dropped; None for all gives None.
         """
     def named_apply(
         self, fn: Callable[..., Any], *others: GraphBatch, nested_keys: bool = False, inplace: bool = False
@@ -360,11 +476,16 @@ class GraphBatch:
         """The entries, in a plain TensorDict."""
 
 def collate(samples: Iterable[Any], fields: Fields | None = None) -> GraphBatch:
-    """A batch of `samples`, each a graph or a batch of any kind that `from_pyg` takes. It is a `collate_fn`.
+    """Make one `GraphBatch` from graphs or batches. It can be the `collate_fn` of any torch loader.
 
-    >>> import torch
-    >>> from torch_geometric.data import Data
-    >>> from tdgraph import collate
-    >>> collate([Data(x=torch.ones(2, 1)), Data(x=torch.ones(1, 1))]).batch
-    tensor([0, 0, 1])
+    Args:
+        samples: graphs or batches, of any kind that `GraphBatch.from_pyg` takes.
+        fields: a `Field` for each field whose role should not be inferred, by name.
+
+    Example:
+        >>> import torch
+        >>> from torch_geometric.data import Data
+        >>> from tdgraph import collate
+        >>> collate([Data(x=torch.ones(2, 1)), Data(x=torch.ones(1, 1))]).batch
+        tensor([0, 0, 1])
     """

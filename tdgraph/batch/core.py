@@ -174,14 +174,17 @@ class Core(Hooks):
 
     @property
     def device(self) -> torch.device:
+        """The device of all the tensors."""
         if self._packed is None and self._root().device is not None:
             return self._root().device
         return (self._current() if self._packed is None else self._packed).device
 
     @property
     def is_locked(self) -> bool:
+        """Whether edits are refused, after `lock_()` or within a locked TensorDict."""
         return self._view is not None and self._view.root.is_locked
 
     @property
     def names(self) -> list[None]:
+        """The names of the batch dimensions, as for any TensorClass. They are always None."""
         return [None] * len(self.batch_size)

@@ -185,21 +185,26 @@ class FieldAccess(Core):
         return found[0]
 
     def set_field(self, name: Any, value: Any, level: str | Field | None = None) -> None:
-        """Add or replace a field; None deletes it.
+        """Add, replace or delete a field.
 
         Args:
             name: a string; in a heterogeneous batch also (type, string).
-            value: a tensor in PyG's layout, whose indices count through the batch; or a list, one value a graph.
+            value: a tensor in PyG's layout, with batch-wide indices; a list with a value for each graph; or None,
+                which deletes the field.
             level: "node", "edge", "graph" or a further set; or a `Field`, for an index or another dimension.
-                Without it, the field joins the one set that has as many rows.
+                Without it, the field gets the one level that matches its length.
         """
         self._assign_one(self._key(name), value, Field(level) if isinstance(level, str) else level)
 
     def set_fields(self, values: Mapping[Any, Any], fields: Mapping[Any, Field] | None = None) -> None:
-        """Assign several fields at once, as a change in the number or order of edges needs.
+        """Set several fields at once. Use it to change the number or the order of the edges.
 
         `edge_index` and its like may be in any order. Their rows are regrouped by graph, and those of the other
-        `values` of the same set with them. `fields` declares roles, by the same names.
+        `values` of the same level with them.
+
+        Args:
+            values: the new values by name, each as in `set_field`.
+            fields: a `Field` for some of the same names.
         """
         fields = fields or {}
         if unknown := [name for name in fields if name not in values]:

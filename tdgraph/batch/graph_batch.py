@@ -38,10 +38,23 @@ from tdgraph.pyg.write import BatchWriter, to_graphs, warn_unknown
 
 
 class GraphBatch(TensorLike, TensorClass, metaclass=KeepsOverrides, entries=ENTRIES):
-    """Graphs of different sizes, which behave like a tensor with one batch dimension.
+    """A batch of graphs of different sizes, which behaves like a tensor with one batch dimension.
 
-    `nodes`, `edges`, `graphs` and `sets` are TensorDicts of jagged and dense leaves. Every other attribute
-    (`x`, `edge_index`, `batch`, `ptr`, ...) is the plain tensor that a PyG `Batch` would have.
+    `x`, `edge_index`, `batch`, `ptr` and every other field are the tensors or lists that a PyG `Batch` would have.
+    PyG's standard fields are `None` when absent. In shapes, B counts the graphs, N the nodes and E the edges.
+
+    - Read a field as `batch.x` or `batch["x"]`. In a heterogeneous batch, use `batch["paper"].x`,
+      `batch["paper", "x"]` or `batch.x_dict`.
+    - `batch.h = value` adds or replaces a field, and `del batch.h` deletes it. A new field gets the level that matches
+      its length. If several match, it is an error: use `set_field`.
+    - `batch[i]` and `batch[a:b]` are views. `batch[index]` and `batch[mask]` are copies. `batch[index] = graphs`
+      replaces graphs by others of any size, and copies all graphs.
+    - It is a TensorClass: `nodes`, `edges`, `graphs` and `sets` are TensorDicts of jagged and dense tensors.
+      tensordict's methods that make no sense for graphs raise an error.
+
+    Type checkers treat any unknown attribute as a field, of type `Any`. IPython and Jupyter complete the batch's own
+    fields. torch's annotations allow only tensors in `torch.cat` and `torch.stack`, so use `GraphBatch.cat` and
+    `GraphBatch.stack` in type-checked code.
 
     Example:
         >>> import torch
@@ -59,13 +72,14 @@ class GraphBatch(TensorLike, TensorClass, metaclass=KeepsOverrides, entries=ENTR
 
     @classmethod
     def from_pyg(cls, source: Any, fields: Fields | None = None) -> GraphBatch:
-        """Pack graphs.
+        """Pack PyG graphs into a batch.
 
         Args:
-            source: a `Data` or `HeteroData`, which gives a single graph; a `Batch`; a data set, whose transform
-                is applied once, here; or a sequence of graphs, of mappings, or of objects with `to_dict()`.
-                The fields of a `Batch` and of a whole `InMemoryDataset` are shared, not copied.
-            fields: declared roles, by field name.
+            source: a `Data` or `HeteroData`, which gives a single graph with `batch_size == []`; a `Batch`, also an
+                edited one; a data set, whose transform is applied once, here; or a sequence of graphs, of mappings,
+                or of objects with `to_dict()`. The fields of a `Batch` and of a whole `InMemoryDataset` are shared,
+                not copied.
+            fields: a `Field` for each field whose role should not be inferred, by name.
         """
         batch = cls._of(*read_all(source, fields))
         _warn_of_hidden_fields(batch)
@@ -80,14 +94,20 @@ class GraphBatch(TensorLike, TensorClass, metaclass=KeepsOverrides, entries=ENTR
         edges: Mapping[str, Tensor] | None = None,
         graphs: Mapping[str, Any] | None = None,
     ) -> GraphBatch:
-        """A batch from flat tensors.
+        """Make a batch from flat tensors.
 
         Args:
             ptr: [B + 1], the offsets of each graph's nodes.
-            edge_index: [2, E], counting through the batch, in any order.
-            nodes: fields of shape [N, ...].
-            edges: fields of shape [E, ...], in the order of `edge_index`.
-            graphs: fields of shape [B, ...], or lists of B values.
+            edge_index: [2, E], with batch-wide node indices, and its edges in any order.
+            nodes: a dict of fields of shape [N, ...].
+            edges: a dict of fields of shape [E, ...], in the order of `edge_index`.
+            graphs: a dict of fields of shape [B, ...], or of lists of B values.
+
+        Example:
+            >>> import torch
+            >>> from tdgraph import GraphBatch
+            >>> GraphBatch.from_packed(torch.tensor([0, 1, 3]), nodes={"x": torch.ones(3, 4)}).batch
+            tensor([0, 1, 1])
         """
         values = {} if edge_index is None else {"edge_index": edge_index}
         fields = {}
@@ -107,10 +127,11 @@ class GraphBatch(TensorLike, TensorClass, metaclass=KeepsOverrides, entries=ENTR
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], data_class: type | None = None) -> GraphBatch:
-        """Map a saved data set, which may be larger than memory. Edits to the result never reach the files.
+        """Memory-map a saved data set, which may be larger than memory. Edits to the result never reach the files.
 
         Args:
-            data_class: the subclass of `Data` or `HeteroData` that the graphs had. No file can make it be imported.
+            path: the directory that `save` or a `DatasetWriter` wrote.
+            data_class: the subclass of `Data` or `HeteroData` that the graphs had. Loading never imports a class.
         """
         packed, saved = disk_read.load(folder_of(path), data_class)
         return cls._of(packed, saved.single)
@@ -134,7 +155,21 @@ class GraphBatch(TensorLike, TensorClass, metaclass=KeepsOverrides, entries=ENTR
         return cls.load(prefix, data_class).to(device, non_blocking=non_blocking)
 
     def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
-        """Write the graphs to the directory `path`, whole or not at all. `overwrite` may replace a data set there."""
+        """Write the graphs to a directory, atomically.
+
+        Args:
+            path: the directory.
+            overwrite: replace a data set that is already there.
+
+        Example:
+            >>> import torch
+            >>> from torch_geometric.data import Data
+            >>> from tdgraph import GraphBatch
+            >>> batch = GraphBatch.from_pyg([Data(x=torch.ones(2, 1)), Data(x=torch.ones(3, 1))])
+            >>> batch.save("graphs")
+            >>> GraphBatch.load("graphs").num_nodes
+            5
+        """
         disk_write.save(self._current(), self._single, folder_of(path), overwrite)
 
     def memmap(
@@ -151,7 +186,7 @@ class GraphBatch(TensorLike, TensorClass, metaclass=KeepsOverrides, entries=ENTR
         return self._like(self.load(prefix, schema.data_class)._current().with_unseen(schema.unseen))
 
     def is_memmap(self) -> bool:
-        """Whether this is a whole data set as it was loaded, with the values of its files."""
+        """Whether this is a whole loaded data set with no edits."""
         return self._packed is not None and sharing.is_mapped(self._current())
 
     @property
@@ -175,7 +210,12 @@ class GraphBatch(TensorLike, TensorClass, metaclass=KeepsOverrides, entries=ENTR
         return self._level("sets")
 
     def to_pyg(self, follow_batch: Collection[str] | None = None, exclude_keys: Collection[str] | None = None) -> Any:
-        """The `Batch` that PyG would collate, or the `Data` of a single graph. It shares the fields' memory."""
+        """The `Batch` that PyG would collate, or the `Data` of a single graph. It shares the fields' memory.
+
+        Args:
+            follow_batch: fields that get a `<name>_batch` and a `<name>_ptr` vector, as in PyG.
+            exclude_keys: fields to leave out.
+        """
         packed, follow, exclude = self._current(), follow_batch or (), exclude_keys or ()
         warn_unknown(follow, {key[1] for key in packed.schema.roles})
         if self._single:
@@ -192,17 +232,31 @@ class GraphBatch(TensorLike, TensorClass, metaclass=KeepsOverrides, entries=ENTR
         return self.node_types, self.edge_types
 
     def segments(self, level: Any = "node") -> Segments:
-        """How the rows of a set are divided among the graphs. `level` may also be a node type or an edge type."""
+        """The `Segments` that say how the nodes, the edges or other rows are divided among the graphs.
+
+        Args:
+            level: "node", "edge", "graph", the name of a further set, a node type or an edge type.
+        """
         return self._current().segments[self._set_key(level)]
 
     def pool(self, values: Any, reduce: str | Sequence[str] = "sum", level: Any = None) -> Any:
-        """Reduce each graph's rows to one: [N, ...] -> [B, ...], with 0 for a graph that has none.
+        """Reduce each graph's rows to one. A graph with no rows gives 0, or 1 for a product.
 
         Args:
-            values: a tensor, or the name of a field. In a heterogeneous batch, a dict by type or a name that
-                types have gives a dict by type.
-            reduce: as in `ops.segment_reduce`; several give a tuple.
-            level: the set of a tensor's rows, "node" by default; or a type.
+            values: [N, ...], or the name of a field. In a heterogeneous batch, also a dict by type.
+            reduce: a reduction of `tdgraph.ops.segment_reduce`, or a tuple of them.
+            level: what a tensor's rows are: "node" by default, "edge", a further set or a type.
+
+        Returns:
+            [B, ...]. Several reductions give a tuple. A dict by type, or a name that types have, gives a dict by type.
+
+        Example:
+            >>> import torch
+            >>> from torch_geometric.data import Data
+            >>> from tdgraph import GraphBatch
+            >>> batch = GraphBatch.from_pyg([Data(x=torch.ones(2, 1)), Data(x=torch.ones(3, 1))])
+            >>> batch.pool("x", "sum").tolist()
+            [[2.0], [3.0]]
         """
         packed = self._current()
         if isinstance(values, Mapping):
@@ -236,7 +290,23 @@ class GraphBatch(TensorLike, TensorClass, metaclass=KeepsOverrides, entries=ENTR
         return key
 
     def broadcast(self, values: Any, level: Any = "node") -> Tensor:
-        """Give each row of a set its graph's value: [B, ...], or the name of such a field, -> [N, ...]."""
+        """Repeat each graph's value for its nodes, or for the rows of another level.
+
+        Args:
+            values: [B, ...], or the name of such a field.
+            level: as in `segments`.
+
+        Returns:
+            [N, ...].
+
+        Example:
+            >>> import torch
+            >>> from torch_geometric.data import Data
+            >>> from tdgraph import GraphBatch
+            >>> batch = GraphBatch.from_pyg([Data(x=torch.ones(2, 1)), Data(x=torch.ones(3, 1))])
+            >>> batch.broadcast(torch.tensor([7, 8]))
+            tensor([7, 7, 8, 8, 8])
+        """
         rows = self.segments(level)
         if isinstance(values, (str, tuple)):
             packed, key = self._current(), self._tensor_key(values)
@@ -245,13 +315,14 @@ class GraphBatch(TensorLike, TensorClass, metaclass=KeepsOverrides, entries=ENTR
         return ops.segment_broadcast(values, rows.ptr, rows.total)
 
     def put(self, ids: Any, name: Any, values: Tensor, *, as_stored: bool = False) -> None:
-        """Overwrite a field of the graphs `ids` in place. Views see it, and a loaded data set's files do not.
+        """Overwrite one field of some graphs in place. Views see it, and a loaded data set's files do not.
 
         Args:
             ids: distinct positions, such as the `graph_id` of a loader's batch.
+            name: the field.
             values: that field as a batch of those graphs has it.
-            as_stored: the values have the order and the meaning of the stored ones, though the graphs went
-                through a transform.
+            as_stored: the values have the order and the meaning of the stored ones. Behind a transform that may have
+                changed the field, `put` is an error without this.
         """
         packed, key = self._graphs("put"), self._tensor_key(name)
         if not as_stored:
@@ -260,15 +331,27 @@ class GraphBatch(TensorLike, TensorClass, metaclass=KeepsOverrides, entries=ENTR
         put([packed], ids, ids, key, values)
 
     def subgraph(self, node_mask: Any) -> GraphBatch:
-        """The same graphs with only these nodes and the edges among them. Every index is renumbered.
+        """A new batch with only these nodes and the edges among them. Every index is renumbered.
 
         Args:
-            node_mask: bool [N], or increasing node numbers; in a heterogeneous batch, a dict of those by type.
+            node_mask: bool [N], or increasing node indices; in a heterogeneous batch, a dict of those by type.
+
+        Example:
+            >>> import torch
+            >>> from torch_geometric.data import Data
+            >>> from tdgraph import GraphBatch
+            >>> batch = GraphBatch.from_pyg([Data(x=torch.ones(2, 1)), Data(x=torch.ones(3, 1))])
+            >>> batch.subgraph(torch.tensor([0, 3, 4])).ptr
+            tensor([0, 1, 3])
         """
         return self._keep(node_mask, "node")
 
     def edge_subgraph(self, edge_mask: Any) -> GraphBatch:
-        """As `subgraph`, with all the nodes and only these edges."""
+        """A new batch with all the nodes and only these edges.
+
+        Args:
+            edge_mask: bool [E], or increasing edge indices; in a heterogeneous batch, a dict of those by type.
+        """
         return self._keep(edge_mask, "edge")
 
     def _keep(self, chosen: Any, level: str) -> GraphBatch:
@@ -286,20 +369,30 @@ class GraphBatch(TensorLike, TensorClass, metaclass=KeepsOverrides, entries=ENTR
         """A copy with padding graphs appended, so that it has exactly these sizes.
 
         It gains `node_mask`, `edge_mask` and `graph_mask`, which are True for what is real. Padding is 0, and
-        padding edges join padding nodes only.
+        padding edges join padding nodes only. A value of one shape in all graphs, such as `cell`, has that shape in
+        the padding graphs too.
 
         Args:
             nodes: more than the batch has, if edges are padded. In a heterogeneous batch it holds for each
-                type, or is a dict by type. Likewise `edges`.
-            graphs: more than the batch has, if anything else is padded. One more by default.
+                type, or is a dict by type.
+            edges: the number of edges, or a dict of it by type.
+            graphs: more than the batch has, if anything else is padded. `num_graphs + 1` by default.
             sets: the sizes of further sets, by name.
+
+        Example:
+            >>> import torch
+            >>> from torch_geometric.data import Data
+            >>> from tdgraph import GraphBatch
+            >>> batch = GraphBatch.from_pyg([Data(x=torch.ones(2, 1)), Data(x=torch.ones(3, 1))])
+            >>> batch.pad_to(nodes=8).ptr
+            tensor([0, 2, 5, 8])
         """
         packed, padding = self._current(), Padding(nodes, edges, graphs, sets)
         padding.refuse_doubts(packed)
         return self._of(pad(packed, padding))
 
     def validate(self) -> bool:
-        """Raise for the first field that does not fit its graphs, naming it and the graph. Else return True."""
+        """Return True, or raise an error that names the first bad field and graph."""
         packed = self._current()
         for key, column in packed.tensors().items():
             role = packed.schema.roles[key]
@@ -380,7 +473,19 @@ def _expect_rows(values: Any, rows: int, set_key: SetKey, name: str = "values") 
 
 
 def collate(samples: Iterable[Any], fields: Fields | None = None) -> GraphBatch:
-    """A batch of `samples`, each a graph or a batch of any kind that `from_pyg` takes. It is a `collate_fn`."""
+    """Make one `GraphBatch` from graphs or batches. It can be the `collate_fn` of any torch loader.
+
+    Args:
+        samples: graphs or batches, of any kind that `GraphBatch.from_pyg` takes.
+        fields: a `Field` for each field whose role should not be inferred, by name.
+
+    Example:
+        >>> import torch
+        >>> from torch_geometric.data import Data
+        >>> from tdgraph import collate
+        >>> collate([Data(x=torch.ones(2, 1)), Data(x=torch.ones(1, 1))]).batch
+        tensor([0, 0, 1])
+    """
     batch = GraphBatch._of(read_all(samples, fields)[0])
     _warn_of_hidden_fields(batch)
     return batch

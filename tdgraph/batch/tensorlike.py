@@ -138,6 +138,7 @@ class TensorLike(FieldAccess):
         return self.split(-(-len(self) // chunks) or [0] * chunks, dim)
 
     def unbind(self: Self, dim: int = 0) -> tuple[Self, ...]:
+        """Each graph, as a view."""
         _only_dim_zero(dim, "unbind")
         return tuple(self.__iter__())
 
@@ -167,12 +168,12 @@ class TensorLike(FieldAccess):
 
     @classmethod
     def cat(cls: type[Self], tensors: Sequence[Self], dim: int = 0, *, out: None = None) -> Self:
-        """Batches end to end. `torch.cat` does the same."""
+        """Concatenate batches. `torch.cat` does the same."""
         return cls._join(tensors, dim, out, single=False)
 
     @classmethod
     def stack(cls: type[Self], tensors: Sequence[Self], dim: int = 0, *, out: None = None) -> Self:
-        """A batch of single graphs of any sizes. `torch.stack` does the same."""
+        """Make a batch from single graphs of any sizes. `torch.stack` does the same."""
         return cls._join(tensors, dim, out, single=True)
 
     lazy_stack = maybe_dense_stack = stack
@@ -188,7 +189,7 @@ class TensorLike(FieldAccess):
         return self._like(memory.map_tensors(self._current(), lambda _, tensor: function(tensor)))
 
     def to(self: Self, *args: Any, **kwargs: Any) -> Self:
-        """A batch on another device, or with its floating fields in another type. Takes what `Tensor.to` does."""
+        """A new batch on another device, or with its floating fields cast. It takes the arguments of `Tensor.to`."""
         copied = kwargs.pop("copy", False)
         device, dtype, non_blocking = parse_to(*args, **kwargs)
         if dtype is not None and not dtype.is_floating_point:
@@ -202,13 +203,15 @@ class TensorLike(FieldAccess):
         return moved.clone() if copied else moved
 
     def cpu(self: Self) -> Self:
+        """A batch on the CPU."""
         return self.to("cpu")
 
     def cuda(self: Self, device: int | str | torch.device | None = None, non_blocking: bool = False) -> Self:
+        """A batch on a CUDA device."""
         return self.to("cuda" if device is None else device, non_blocking=non_blocking)
 
     def clone(self: Self, recurse: bool = True) -> Self:
-        """A copy. Without `recurse` it shares the tensors, and only assignments to it stay its own."""
+        """A copy. With `recurse=False` it is shallow, as `copy` is."""
         return self._like(memory.clone(self._current()) if recurse else self._current())
 
     def __copy__(self: Self) -> Self:
@@ -226,12 +229,15 @@ class TensorLike(FieldAccess):
         return self._like(packed.updated(columns=columns))
 
     def detach(self: Self) -> Self:
+        """A batch that shares these values, outside autograd."""
         return self._map_tensors(Tensor.detach)
 
     def contiguous(self: Self) -> Self:
+        """A batch whose dense tensors are contiguous."""
         return self._map_tensors(lambda tensor: tensor.contiguous() if tensor.layout is torch.strided else tensor)
 
     def pin_memory(self: Self) -> Self:
+        """A batch in pinned memory, for fast copies to a GPU."""
         return self._map_tensors(Tensor.pin_memory)
 
     def consolidate(self: Self, *, pin_memory: bool = False, share_memory: bool = False) -> Self:
@@ -239,14 +245,17 @@ class TensorLike(FieldAccess):
         return self._like(memory.consolidate(self._current(), pin_memory, share_memory))
 
     def is_consolidated(self) -> bool:
+        """Whether the tensors lie in one block of memory, as `consolidate` leaves them."""
         return memory.is_consolidated(self._current())
 
     def share_memory_(self: Self) -> Self:
+        """Move the fields to shared memory, in place."""
         for column in self._current().tensors().values():
             column.share_memory_()
         return self
 
     def is_shared(self) -> bool:
+        """Whether all the fields are in shared memory."""
         return all(column.is_shared() for column in self._current().tensors().values() if column.numel())
 
     def set(self: Self, key: Any, item: Any, **_: Any) -> Self:
@@ -273,16 +282,16 @@ class TensorLike(FieldAccess):
         return self
 
     def requires_grad_(self: Self, requires_grad: bool = True) -> Self:
-        """Set the flag of every floating field."""
+        """Set `requires_grad` on every floating field, in place."""
         for column in self._current().tensors().values():
             if column.is_floating_point():
                 column.requires_grad_(requires_grad)
         return self
 
     def apply(self: Self, fn: Callable[..., Any], *others: Self, inplace: bool = False) -> Self | None:
-        """`fn` on each tensor leaf, jagged or dense, and on those of `others`, which have the same sizes.
+        """Apply `fn` to each tensor, jagged or dense, and to those of `others`, which have the same sizes.
 
-        It must keep the rows. A field for which it returns None is dropped; None for all gives None.
+        It must keep the number of rows. A field for which it returns None is dropped; None for all gives None.
         """
         return self.named_apply(lambda _, *leaves: fn(*leaves), *others, inplace=inplace)
 
@@ -315,15 +324,19 @@ class TensorLike(FieldAccess):
         return self
 
     def half(self: Self) -> Self:
+        """A batch with its floating fields in float16."""
         return self.to(torch.float16)
 
     def bfloat16(self: Self) -> Self:
+        """A batch with its floating fields in bfloat16."""
         return self.to(torch.bfloat16)
 
     def double(self: Self) -> Self:
+        """A batch with its floating fields in float64."""
         return self.to(torch.float64)
 
     def float(self: Self) -> Self:
+        """A batch with its floating fields in float32."""
         return self.to(torch.float32)
 
     copy = __copy__

@@ -57,21 +57,28 @@ class _Writes:
 
 
 class GraphDataset(Stored, Dataset):  # type: ignore[misc]
-    """A PyG `Dataset` on packed graphs. Its slices and shuffles share them, and keep the loader's compiled gather.
+    """A PyG `Dataset` on packed graphs. Its slices and shuffles share them, and keep the loader's fast path.
+
+    `len()`, `get`, `index_select`, `num_classes`, and `y` or any other field work as for an `InMemoryDataset`. There
+    is no `data`, `copy` or `to`.
 
     Args:
         source: what `GraphBatch.from_pyg` takes. A data set's own transform is applied once, here, unless it is
-            random. Then it becomes the first part of `transform`.
+            random. Then it becomes the first part of `transform`, and draws anew at each read.
         transform: runs at each access, as in PyG.
-        info: a dict of what belongs to the whole set, such as a target's mean. It is saved with the graphs. Its
-            entries are added to those of the source, and take the place of those with the same names.
+        info: a dict of what belongs to the whole set, such as a target's mean. Its entries are added to those of the
+            source, and take the place of those with the same names.
 
-    >>> import torch
-    >>> from torch_geometric.data import Data
-    >>> from tdgraph import GraphDataset
-    >>> dataset = GraphDataset([Data(x=torch.ones(2, 4), y=torch.tensor([at % 3])) for at in range(10)])
-    >>> dataset.shuffle()[:0.9], dataset.num_classes
-    (GraphDataset(9), 3)
+    Attributes:
+        info: that dict. It is saved with the graphs.
+
+    Example:
+        >>> import torch
+        >>> from torch_geometric.data import Data
+        >>> from tdgraph import GraphDataset
+        >>> dataset = GraphDataset([Data(x=torch.ones(2, 4), y=torch.tensor([at % 3])) for at in range(10)])
+        >>> dataset.shuffle()[:0.9], dataset.num_classes
+        (GraphDataset(9), 3)
     """
 
     def __init__(
@@ -103,9 +110,11 @@ class GraphDataset(Stored, Dataset):  # type: ignore[misc]
         data_class: type | None = None,
         info: Mapping[str, Any] | None = None,
     ) -> GraphDataset:
-        """Map a saved data set, or several as one, in the order given. Nothing is copied.
+        """Memory-map a saved data set, or several as one. Nothing is copied.
 
         Args:
+            paths: a directory, or a list of them, whose graphs follow each other in that order.
+            transform: runs at each access, as in PyG.
             data_class: as in `GraphBatch.load`.
             info: takes the place of the saved one. Without it, shards must agree on the entries that they share.
         """
@@ -119,7 +128,12 @@ class GraphDataset(Stored, Dataset):  # type: ignore[misc]
         return dataset
 
     def save(self, path: Path, *, overwrite: bool = False) -> None:
-        """Write these graphs in their present order, with `info` and without the transform, whole or not at all."""
+        """Write the graphs in their present order, with `info` and without the transform, atomically.
+
+        Args:
+            path: the directory.
+            overwrite: replace a data set that is already there.
+        """
         with DatasetWriter(path, overwrite=overwrite, progress=False) as writer:
             stored = copy.copy(self)
             stored.transform = None
@@ -210,7 +224,7 @@ class GraphDataset(Stored, Dataset):  # type: ignore[misc]
         return to_graphs(narrow(self._parts[part]._current(), idx, idx + 1))[0]
 
     def index_select(self, idx: Any) -> GraphDataset:
-        """As PyG's, with no loop over the graphs."""
+        """The data set of these graphs, given by a slice, indices or a mask. It shares their memory."""
         if isinstance(idx, slice):
             return super().index_select(idx)
         dataset = copy.copy(self)

@@ -41,23 +41,23 @@ _ONE_PROCESS = "A DatasetWriter works only in the process that made it. Send the
 
 
 class DatasetWriter:
-    """Saves any number of graphs in bounded memory, for `GraphBatch.load`.
+    """Streams graphs to disk in bounded memory, for `GraphDataset.load` or `GraphBatch.load`.
 
-    The directory changes when the `with` block ends, or at `close()`. After an exception, or if the process
-    is killed, it holds what it held before. Threads may share a writer, and their calls take turns.
+    The graphs are committed when the `with` block ends, or at `close()`. After an exception, or if the process is
+    killed, the directory holds what it held before. Threads may share a writer. `len(writer)` counts the graphs so far.
 
     Args:
         path: a directory that is new or empty, unless `append` or `overwrite` is given.
         append: add to the data set at `path`, if there is one. Its declared roles hold for the new graphs.
         overwrite: replace the data set at `path`, if there is one.
-        fields: declared roles, by field name.
+        fields: a `Field` for each field whose role should not be inferred, by name.
         progress: show a progress bar for a data set, and for any other source that takes over a second.
         info: the `info` of a `GraphDataset`. It is merged with that of each source, and in an append with the saved
             one. Two values for one entry are an error.
 
     Attributes:
         info: entries that take the place of all others with their names, such as a new mean after an append.
-        skipped: the number of each row that `add` skipped, counted within its call, and its error.
+        skipped: `(row number, error)` for each row that `on_error="skip"` left out. Each `add` counts from 0.
 
     Example:
         >>> import torch
@@ -126,6 +126,7 @@ class DatasetWriter:
         Many graphs in one call, as a data set, a list or a generator, are much faster than a call for each.
 
         Args:
+            source: graphs, or the rows for `convert`.
             convert: makes a graph, or a list of them, of each row of `source`, which may then be any iterable.
             num_workers: the processes that convert and pack the rows. Their order is kept.
             on_error: for a row that cannot be converted, or whose graph does not fit the others. "raise" names it,

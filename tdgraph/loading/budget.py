@@ -30,15 +30,20 @@ UNLIMITED = 1 << 60
 
 
 class BudgetSampler(Sampler[list[int]]):
-    """A `batch_sampler` that fills each batch up to limits on its nodes, edges and graphs.
+    """A `batch_sampler` that fills each batch up to limits on its nodes, edges and graphs. Give at least one.
 
     Each graph appears once per epoch. Every epoch and every rank has `len(sampler)` batches. The sizes of the
     graphs are read here, and again when the data set changes. A transform that varies them may overrun the limits.
 
     Args:
-        max_nodes: in a heterogeneous batch, of all types together. Likewise `max_edges`.
+        dataset: the loader's data set.
+        max_nodes: the most nodes in a batch. In heterogeneous graphs, all types count together.
+        max_edges: the most edges in a batch, of all types together.
+        max_graphs: the most graphs in a batch.
+        shuffle: draw other batches for each epoch.
         seed: with the epoch, it decides the shuffle. All ranks must give the same.
-        num_replicas: the number of ranks; that of torch.distributed by default. Likewise `rank`.
+        num_replicas: the number of ranks; that of torch.distributed by default.
+        rank: this process's rank; that of torch.distributed by default.
         skip_too_big: leave out graphs that alone exceed a limit, with one warning, instead of raising.
 
     Example:
@@ -148,12 +153,14 @@ class BudgetSampler(Sampler[list[int]]):
 
     @property
     def num_replicas(self) -> int:
+        """The number of ranks that share the batches."""
         if self._replicas is not None:
             return self._replicas
         return distributed.get_world_size() if distributed.is_available() and distributed.is_initialized() else 1
 
     @property
     def rank(self) -> int:
+        """The rank whose batches this sampler yields."""
         rank, replicas = self._rank, self.num_replicas
         if rank is None and replicas > 1 and not distributed.is_initialized():
             raise ValueError(f"num_replicas={replicas} needs a rank, since torch.distributed is not initialised")
@@ -164,11 +171,11 @@ class BudgetSampler(Sampler[list[int]]):
 
     @property
     def sampler(self) -> BudgetSampler:
-        """Itself. Lightning calls `set_epoch` on a batch sampler's `sampler`."""
+        """The sampler itself. Lightning calls `set_epoch` on a batch sampler's `sampler`."""
         return self
 
     def set_epoch(self, epoch: int) -> None:
-        """Choose the packing. Until this is called, tdgraph's `DataLoader` takes the next one at each epoch."""
+        """Select that epoch's batches. Until it is called, tdgraph's `DataLoader` moves to the next epoch by itself."""
         self.epoch, self._told = operator.index(epoch), True
 
     def _fill(self, epoch: int, attempt: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

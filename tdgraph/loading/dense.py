@@ -63,13 +63,20 @@ class DenseCollater(Collater):
 
 
 class DenseDataLoader(DataLoader):
-    """PyG's `DenseDataLoader`: it stacks each field of graphs of one size. `kwargs` are those of `DataLoader`.
+    """PyG's `DenseDataLoader`: for graphs of one size, it stacks each field from [n, ...] to [B, n, ...].
 
-    >>> import torch
-    >>> from torch_geometric.data import Data
-    >>> from tdgraph import DenseDataLoader
-    >>> next(iter(DenseDataLoader([Data(x=torch.ones(5, 4), adj=torch.eye(5))] * 3, batch_size=2)))
-    DataBatch(x=[2, 5, 4], adj=[2, 5, 5])
+    Args:
+        dataset: homogeneous graphs of one size, as `ToDense(num_nodes)` makes them.
+        batch_size: the number of graphs in a batch.
+        shuffle: draw a new order for each epoch.
+        **kwargs: those of `DataLoader`, except `output`, `follow_batch`, `pad_to` and `collate_fn`.
+
+    Example:
+        >>> import torch
+        >>> from torch_geometric.data import Data
+        >>> from tdgraph import DenseDataLoader
+        >>> next(iter(DenseDataLoader([Data(x=torch.ones(5, 4), adj=torch.eye(5))] * 3, batch_size=2)))
+        DataBatch(x=[2, 5, 4], adj=[2, 5, 5])
     """
 
     _collater_class = DenseCollater

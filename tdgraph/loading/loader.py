@@ -35,25 +35,35 @@ _NOT_RUNNING = dict.fromkeys(("_inner", "_latest", "_earlier", "_trained", "_sho
 
 
 class DataLoader(TorchLoader):  # type: ignore[type-arg]
-    """Takes the arguments of PyG's `DataLoader`, and from the same seed yields the same batches.
+    """A fast replacement for PyG's `DataLoader`: the same arguments, and from the same seed the same batches.
+
+    It is a `torch.utils.data.DataLoader`, with that class's attributes, such as `dataset`, `batch_sampler` and
+    `collate_fn`.
 
     Args:
+        dataset: a PyG or torch data set, a list of graphs, or a `GraphBatch`.
+        batch_size: the number of graphs in a batch.
+        shuffle: draw a new order for each epoch.
+        follow_batch: fields that get a `<name>_batch` and a `<name>_ptr` vector. It needs `output="pyg"`.
+        exclude_keys: fields to leave out.
         output: "pyg" yields a PyG `Batch`, and "graph_batch" a `GraphBatch`.
-        fields: declared roles, by field name.
-        device: where batches arrive. For a GPU, each is copied in one piece while the one before is in use.
+        fields: a `Field` for each field whose role should not be inferred, by name.
+        device: the device that batches are moved to. For a GPU, each is copied in one piece while the one before is
+            in use.
         pad_to: the arguments of `GraphBatch.pad_to`, such as {"nodes": 512, "edges": 1024, "graphs": 33}.
-        batch_transform: a function of each whole batch. It runs in the main process, after the move to `device`.
-            A transform of tdgraph's runs before padding. One of PyG's that would take the batch for one graph runs
-            on each graph instead.
-        with_ids: each batch has `graph_id`, the position of each graph in `dataset`, and -1 for padding.
-        kwargs: those of `torch.utils.data.DataLoader`. A `collate_fn` is honoured.
+        batch_transform: a transform, or a function that takes and returns a batch. It runs in the main process, after
+            the move to `device`. A transform runs before padding, and a function after it. A PyG transform that would
+            take the batch for one graph runs on each graph instead.
+        with_ids: each batch has `graph_id`, [B]: the position of each graph in `dataset`, and -1 for padding.
+        **kwargs: those of `torch.utils.data.DataLoader`. A `collate_fn` is honoured.
 
-    >>> import torch
-    >>> from torch_geometric.data import Data
-    >>> from tdgraph import DataLoader
-    >>> graphs = [Data(x=torch.ones(size, 4)) for size in (2, 3, 1)]
-    >>> [batch.ptr.tolist() for batch in DataLoader(graphs, batch_size=2)]
-    [[0, 2, 5], [0, 1]]
+    Example:
+        >>> import torch
+        >>> from torch_geometric.data import Data
+        >>> from tdgraph import DataLoader
+        >>> graphs = [Data(x=torch.ones(size, 4)) for size in (2, 3, 1)]
+        >>> [batch.ptr.tolist() for batch in DataLoader(graphs, batch_size=2)]
+        [[0, 2, 5], [0, 1]]
     """
 
     dataset, batch_sampler, collate_fn = ShownToAccelerate(), ShownToAccelerate(), ShownToAccelerate()  # type: ignore
@@ -125,7 +135,7 @@ class DataLoader(TorchLoader):  # type: ignore[type-arg]
         return Gather(self._resolver(self.dataset), self._collater)
 
     def explain(self) -> str:
-        """How the next epoch will make its batches, why, and what would be faster."""
+        """Say which path the next epoch takes to make its batches, why, and what would be faster."""
         note = self._explain_transforms()
         try:
             selector = self._gather().selector
@@ -200,11 +210,15 @@ class DataLoader(TorchLoader):  # type: ignore[type-arg]
         self.__dict__.update(state, **_NOT_RUNNING)
 
     def state_dict(self) -> dict[str, Any]:
-        """Where the loader stands, as tensors and plain values. `load_state_dict` goes on from there."""
+        """The loader's position within its epoch, as tensors and plain values, for `load_state_dict`."""
         return checkpoint.save(self)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Make the next epoch the rest of the one in which `state` was taken; after its last batch, the next one."""
+        """Resume from a `state_dict`.
+
+        The next loop over the loader gives the rest of the epoch in which `state` was saved. If that was after the
+        last batch, it gives the next epoch.
+        """
         self._loaded = checkpoint.load(self, state)
 
 

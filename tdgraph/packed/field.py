@@ -14,7 +14,14 @@ from tdgraph.packed.model import Role, Schema
 
 @dataclass(frozen=True)
 class Field:
-    """The role of a field, declared instead of guessed.
+    """Declares the role of a field: which level it belongs to, and whether it holds indices.
+
+    `fields=` is a dict of them by name. In heterogeneous graphs a key may also be `(type, name)`. An unknown name is
+    an error.
+
+    Without a declaration, the first rule that applies gives the level: a known name (`x`, `pos`, `z`, `node_*`,
+    `edge_*`, `face`), if the sizes fit; "graph", if every graph has one row; the only set whose sizes match; or else a
+    new set for that field. A few well-known names break ties. A class's `__inc__` and `__cat_dim__` are followed.
 
     Args:
         level: "node", "edge", "graph", or the name of a further set. For "graph", values of shape [1, ...] are

@@ -30,15 +30,16 @@ class BatchTransform(PackedStep, pyg.BaseTransform):  # type: ignore[misc]
     It can be called on a `GraphBatch`, a `Batch`, a `Data` or a list of them, and returns the same kind. A whole
     data set gives a `GraphBatch`. `forward` always gets a `GraphBatch`, and must treat each graph on its own.
 
-    >>> import torch
-    >>> from torch_geometric.data import Data
-    >>> from tdgraph.transforms import BatchTransform
-    >>> class CenterFeatures(BatchTransform):
-    ...     def forward(self, batch):
-    ...         batch.x = batch.x - batch.broadcast(batch.pool("x", "mean"))
-    ...         return batch
-    >>> CenterFeatures()(Data(x=torch.tensor([1.0, 3.0]))).x
-    tensor([-1.,  1.])
+    Example:
+        >>> import torch
+        >>> from torch_geometric.data import Data
+        >>> from tdgraph.transforms import BatchTransform
+        >>> class CenterFeatures(BatchTransform):
+        ...     def forward(self, batch):
+        ...         batch.x = batch.x - batch.broadcast(batch.pool("x", "mean"))
+        ...         return batch
+        >>> CenterFeatures()(Data(x=torch.tensor([1.0, 3.0]))).x
+        tensor([-1.,  1.])
     """
 
     def __call__(self, data: Any) -> Any:
@@ -169,7 +170,16 @@ class Replacement(Builtin):
 
 
 class Compose(Replacement, pyg.Compose):  # type: ignore[misc]
-    """Several transforms in turn. Any that is no `BatchTransform` gets single graphs."""
+    """Several transforms in turn. Any that is no `BatchTransform` gets single graphs.
+
+    Example:
+        >>> import torch
+        >>> from torch_geometric.data import Data
+        >>> import tdgraph.transforms as T
+        >>> graph = Data(edge_index=torch.tensor([[0], [1]]), num_nodes=2)
+        >>> T.Compose([T.ToUndirected(), T.AddSelfLoops()])(graph).num_edges
+        4
+    """
 
     def forward(self, data: Any) -> Any:
         if not isinstance(data, (Batch, GraphBatch, Dataset)):
