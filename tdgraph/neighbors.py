@@ -13,10 +13,10 @@ import warnings
 import torch
 from torch import Tensor
 
-from tdgraph import kernels
 from tdgraph.internals.dispatch import ASSERT
 from tdgraph.kernels.cells import FARTHEST
 from tdgraph.ops.fps import farthest_points, recorded_farthest_points
+from tdgraph.ops.grouping import batch_to_ptr
 from tdgraph.ops.periodic import edge_vectors, periodic_graph
 from tdgraph.ops.recorded import is_recorded
 from tdgraph.ops.search import as_points, recorded_search, search
@@ -36,31 +36,7 @@ def _offsets(x: Tensor, batch: Tensor | None, name: str, size: int | None) -> Te
         raise ValueError(
             f"{name!r} must be {len(x)} integers, one for each point, not {batch.dtype} {list(batch.shape)}"
         )
-    return batch_offsets(batch.to(x.device), name, size)
-
-
-def batch_offsets(batch: Tensor, name: str, size: int | None) -> Tensor:
-    """[B + 1], for `size` graphs, or else up to the last that `batch` holds."""
-    batch = (batch.as_tensor() if hasattr(batch, "as_tensor") else batch).contiguous()
-    if not len(batch):
-        return batch.new_zeros((size or 0) + 1, dtype=torch.int64)
-    if kernel := kernels.eager_kernel("index", batch):
-        low, high, is_sorted = kernel.survey(batch.numpy())
-    elif is_recorded(batch):
-        ASSERT((batch >= torch.cat([batch.new_zeros(1), batch])[:-1]).all())
-        if size is not None:
-            ASSERT((batch < size).all())
-        count = int(batch.max()) + 1 if size is None else size
-        return torch.searchsorted(batch, torch.arange(count + 1, device=batch.device, dtype=batch.dtype))
-    else:
-        low, high, is_sorted = int(batch[0]), int(batch[-1]), bool((batch[1:] >= batch[:-1]).all())
-    if low < 0 or not is_sorted:
-        row = int((batch.diff(prepend=batch.new_zeros(1)) < 0).nonzero()[0])
-        raise ValueError(f"{name!r} holds graph {int(batch[row])} at row {row}. It must be sorted, and not negative.")
-    if size is not None and high >= size:
-        raise ValueError(f"{name!r} holds graph {high}, but batch_size is {size}")
-    count = high + 1 if size is None else size
-    return torch.searchsorted(batch, torch.arange(count + 1, device=batch.device, dtype=batch.dtype))
+    return batch_to_ptr(batch.to(x.device), name, size)
 
 
 def _directions(points: Tensor, has_zeros: bool) -> Tensor:
@@ -94,13 +70,13 @@ def search_segments(
         raise ValueError(f"x is {list(x.shape)} on {x.device}, which does not fit y, {list(y.shape)} on {y.device}")
     if len(ptr_x) != len(ptr_y):
         count = max(len(ptr_x), len(ptr_y))
-        ptr_x, ptr_y = (torch.cat([each, each[-1:].expand(count - len(each))]) for each in (ptr_x, ptr_y))
+        ptr_x, ptr_y = (torch.cat([ptr, ptr[-1:].expand(count - len(ptr))]) for ptr in (ptr_x, ptr_y))
     if is_recorded(x):
         return _record_search(x, y, ptr_x, ptr_y, r, operator.index(cap), not loop, cosine)
     points = [as_points(x, name, ptr_x), *([] if x is y else [as_points(y, "y", ptr_y)])]
     if cosine:
-        has_zeros = not all(each.any(1).all() for each in points)
-        points = [_directions(each, has_zeros) for each in points]
+        has_zeros = not all(rows.any(1).all() for rows in points)
+        points = [_directions(rows, has_zeros) for rows in points]
     index, is_capped = search(
         points[0], points[-1], ptr_x, ptr_y, math.inf if r is None else float(r), int(cap), not loop
     )

@@ -61,7 +61,7 @@ def scatter_sum(
     src: Tensor, index: Tensor, dim: int = -1, out: Tensor | None = None, dim_size: int | None = None
 ) -> Tensor:
     """The sum of each group. The arguments and shapes are those of `scatter`."""
-    return indexed.total(src, aligned_index(index, src, dim), dim, out, dim_size)
+    return indexed.scatter_sum(src, aligned_index(index, src, dim), dim, out, dim_size)
 
 
 @fx_leaf
@@ -69,7 +69,7 @@ def scatter_mul(
     src: Tensor, index: Tensor, dim: int = -1, out: Tensor | None = None, dim_size: int | None = None
 ) -> Tensor:
     """The product of each group, and 1 for an empty one. The arguments and shapes are those of `scatter`."""
-    if is_transformed() and any(unpack_dual(each).tangent is not None for each in (src, out) if each is not None):
+    if is_transformed() and any(unpack_dual(tensor).tangent is not None for tensor in (src, out) if tensor is not None):
         raise NotImplementedError("scatter_mul has no forward-mode derivative")  # torch would give 0
     indexed.check_out(src, out)
     wide = widened(src)
@@ -88,7 +88,7 @@ def scatter_mean(
     src: Tensor, index: Tensor, dim: int = -1, out: Tensor | None = None, dim_size: int | None = None
 ) -> Tensor:
     """The mean of each group, rounded down for integers. The arguments and shapes are those of `scatter`."""
-    return indexed.mean(src, aligned_index(index, src, dim), dim, out, dim_size, "floor")
+    return indexed.scatter_mean(src, aligned_index(index, src, dim), dim, out, dim_size, "floor")
 
 
 @fx_leaf
@@ -100,7 +100,7 @@ def scatter_min(
     Returns:
         The values, and the position along `dim` of each. An empty group gives 0 and the position `src.size(dim)`.
     """
-    return indexed.extreme(src, aligned_index(index, src, dim), dim, out, dim_size, greatest=False)
+    return indexed.scatter_max_or_min(src, aligned_index(index, src, dim), dim, out, dim_size, greatest=False)
 
 
 @fx_leaf
@@ -118,7 +118,7 @@ def scatter_max(
         >>> scatter_max(torch.tensor([1.0, 5.0, 3.0]), torch.tensor([0, 2, 0]))
         (tensor([3., 0., 5.]), tensor([2, 3, 1]))
     """
-    return indexed.extreme(src, aligned_index(index, src, dim), dim, out, dim_size, greatest=True)
+    return indexed.scatter_max_or_min(src, aligned_index(index, src, dim), dim, out, dim_size, greatest=True)
 
 
 def _call(reduce: str, functions: dict[str, Callable[..., Any]], *args: Any) -> Tensor:
@@ -170,25 +170,25 @@ def _leading(index: Tensor, src: Tensor) -> tuple[Tensor, int]:
 @fx_leaf
 def segment_sum_coo(src: Tensor, index: Tensor, out: Tensor | None = None, dim_size: int | None = None) -> Tensor:
     """The sum of each segment. The arguments and shapes are those of `segment_coo`."""
-    return indexed.total(src, *_leading(index, src), out, dim_size)
+    return indexed.scatter_sum(src, *_leading(index, src), out, dim_size)
 
 
 @fx_leaf
 def segment_mean_coo(src: Tensor, index: Tensor, out: Tensor | None = None, dim_size: int | None = None) -> Tensor:
     """The mean of each segment. The arguments and shapes are those of `segment_coo`."""
-    return indexed.mean(src, *_leading(index, src), out, dim_size, "trunc")
+    return indexed.scatter_mean(src, *_leading(index, src), out, dim_size, "trunc")
 
 
 @fx_leaf
 def segment_min_coo(src: Tensor, index: Tensor, out: Tensor | None = None, dim_size: int | None = None) -> Pair:
     """The minimum of each segment, and its position in `src`. The arguments and shapes are those of `segment_coo`."""
-    return indexed.extreme(src, *_leading(index, src), out, dim_size, greatest=False)
+    return indexed.scatter_max_or_min(src, *_leading(index, src), out, dim_size, greatest=False)
 
 
 @fx_leaf
 def segment_max_coo(src: Tensor, index: Tensor, out: Tensor | None = None, dim_size: int | None = None) -> Pair:
     """The maximum of each segment, and its position in `src`. The arguments and shapes are those of `segment_coo`."""
-    return indexed.extreme(src, *_leading(index, src), out, dim_size, greatest=True)
+    return indexed.scatter_max_or_min(src, *_leading(index, src), out, dim_size, greatest=True)
 
 
 @fx_leaf
@@ -235,11 +235,11 @@ def gather_coo(src: Tensor, index: Tensor, out: Tensor | None = None) -> Tensor:
     return _into(out, indexed.gather(src, dim, index.expand(shape)))
 
 
-def _owners(indptr: Tensor, like: Tensor, rows: int) -> tuple[Tensor, int, int]:
+def _csr_index(indptr: Tensor, like: Tensor, rows: int) -> tuple[Tensor, int, int]:
     """The aligned segment of each of `rows` rows; the dimension; and the segments, which rows outside all get."""
     dim = _leading(indptr, like)[1]
     if needs_plain_ops():
-        return aligned(tracing.owners(indptr, rows), like, 0), dim, indptr[..., 1:].shape[-1]
+        return aligned(tracing.ptr_to_index(indptr, rows), like, 0), dim, indptr[..., 1:].shape[-1]
     count = max(indptr.shape[-1] - 1, 0)
     if indptr.is_cpu and not is_traced(indptr) and indptr.numel():
         wrong = ((indptr < 0) | (indptr > rows)).any(-1) | (indptr.diff() < 0).any(-1)
@@ -250,44 +250,47 @@ def _owners(indptr: Tensor, like: Tensor, rows: int) -> tuple[Tensor, int, int]:
     return aligned(torch.where(after == 0, count, after - 1), like, 0), dim, count
 
 
-def _average_csr(src: Tensor, indptr: Tensor, out: Tensor | None, name: str) -> Tensor:
+def _sum_or_mean_csr(src: Tensor, indptr: Tensor, out: Tensor | None, name: str) -> Tensor:
     if not needs_plain_ops() and indptr.numel() == indptr.shape[-1] > 0 and src.is_floating_point():
         return _into(out, indexed.by_segments(src, indptr.reshape(-1), _leading(indptr, src)[1], name))
-    index, dim, count = _owners(indptr, src, src.shape[_leading(indptr, src)[1]])
+    index, dim, count = _csr_index(indptr, src, src.shape[_leading(indptr, src)[1]])
     args = src.to(indexed.wide_type(src)), index, dim, None, count + 1  # the spare group need not fit
-    result = indexed.total(*args) if name == "sum" else indexed.mean(*args, "trunc")
+    result = indexed.scatter_sum(*args) if name == "sum" else indexed.scatter_mean(*args, "trunc")
     return _into(out, indexed.narrowed(result.narrow(dim, 0, count).contiguous(), src, None))
 
 
-def _extreme_csr(src: Tensor, indptr: Tensor, out: Tensor | None, greatest: bool) -> Pair:
-    index, dim, count = _owners(indptr, src, src.shape[_leading(indptr, src)[1]])
-    values, args = (each.narrow(dim, 0, count) for each in indexed.extreme(src, index, dim, None, count + 1, greatest))
+def _max_or_min_csr(src: Tensor, indptr: Tensor, out: Tensor | None, greatest: bool) -> Pair:
+    index, dim, count = _csr_index(indptr, src, src.shape[_leading(indptr, src)[1]])
+    values, args = (
+        result.narrow(dim, 0, count)
+        for result in indexed.scatter_max_or_min(src, index, dim, None, count + 1, greatest)
+    )
     unbeaten = (args == src.shape[dim]) & aligned(indptr[..., 1:] > indptr[..., :-1], src, 0)
-    return _into(out, values.masked_fill(unbeaten, indexed.worst(src.dtype, greatest))), args.contiguous()
+    return _into(out, values.masked_fill(unbeaten, indexed.initial_value(src.dtype, greatest))), args.contiguous()
 
 
 @fx_leaf
 def segment_sum_csr(src: Tensor, indptr: Tensor, out: Tensor | None = None) -> Tensor:
     """The sum of each segment. The arguments and shapes are those of `segment_csr`."""
-    return _average_csr(src, indptr, out, "sum")
+    return _sum_or_mean_csr(src, indptr, out, "sum")
 
 
 @fx_leaf
 def segment_mean_csr(src: Tensor, indptr: Tensor, out: Tensor | None = None) -> Tensor:
     """The mean of each segment. The arguments and shapes are those of `segment_csr`."""
-    return _average_csr(src, indptr, out, "mean")
+    return _sum_or_mean_csr(src, indptr, out, "mean")
 
 
 @fx_leaf
 def segment_min_csr(src: Tensor, indptr: Tensor, out: Tensor | None = None) -> Pair:
     """The minimum of each segment, and its position in `src`. The arguments and shapes are those of `segment_csr`."""
-    return _extreme_csr(src, indptr, out, greatest=False)
+    return _max_or_min_csr(src, indptr, out, greatest=False)
 
 
 @fx_leaf
 def segment_max_csr(src: Tensor, indptr: Tensor, out: Tensor | None = None) -> Pair:
     """The maximum of each segment, and its position in `src`. The arguments and shapes are those of `segment_csr`."""
-    return _extreme_csr(src, indptr, out, greatest=True)
+    return _max_or_min_csr(src, indptr, out, greatest=True)
 
 
 @fx_leaf
@@ -326,7 +329,7 @@ def gather_csr(src: Tensor, indptr: Tensor, out: Tensor | None = None) -> Tensor
         rows = out.shape[dim] if out is not None else int(indptr.flatten()[-1]) if indptr.numel() else 0
         if out is None and indptr.dim() == 1 and indptr.numel():
             return segment_broadcast(src, indptr, rows)
-    index, dim, count = _owners(indptr, src, rows)
+    index, dim, count = _csr_index(indptr, src, rows)
     if not torch.jit.is_tracing() and src.shape[dim] != count:
         raise ValueError(f"src has {src.shape[dim]} entries along dimension {dim}, but indptr has {count} segments")
     result = indexed.with_spare(src, dim).gather(dim, index.expand(indexed.result_shape(src, index, dim, None, rows)))
@@ -351,8 +354,8 @@ def scatter_std(
     dtype = src.dtype if src.is_floating_point() else torch.get_default_dtype()
     src, entries = widened(src.to(dtype)), indexed.counts(index, src, dim, size)
     count = entries.clamp(min=1).to(src.dtype)
-    centred = src - _per_entry(indexed.total(src, index, dim, None, size) / count, src, index, dim)
-    squares = indexed.total(centred.square(), index, dim, None, size)
+    centred = src - _per_entry(indexed.scatter_sum(src, index, dim, None, size) / count, src, index, dim)
+    squares = indexed.scatter_sum(centred.square(), index, dim, None, size)
     if out is not None:
         squares = squares + out.masked_fill(entries == 0, 0)
     variance = squares / (((count - 1).clamp(min=1) if unbiased else count) + 1e-6)
@@ -369,7 +372,7 @@ def _maxima(src: Tensor, index: Tensor, dim: int, size: int, otherwise: float, e
     if not src.is_floating_point():
         raise ValueError(f"src must have a floating type, not {src.dtype}")
     start = src.new_full(indexed.result_shape(src, index, dim, None, size), -math.inf)
-    top, arg = indexed.first_extreme(src if eps > 1e-12 else src.detach(), index, dim, start, greatest=True)
+    top, arg = indexed.arg_max_or_min(src if eps > 1e-12 else src.detach(), index, dim, start, greatest=True)
     return top.masked_fill(arg == src.shape[dim], otherwise)
 
 
@@ -400,7 +403,7 @@ def scatter_logsumexp(
         rise = (start - top).detach().clamp(min=0).nan_to_num(0, 0)  # a large entry of `out` must not overflow
         top, floor = top + rise, eps * (-rise).exp()
     centred = src - _per_entry(top, src, index, dim)
-    sums = indexed.total(centred.masked_fill(centred.isnan(), -math.inf).exp(), index, dim, None, size)
+    sums = indexed.scatter_sum(centred.masked_fill(centred.isnan(), -math.inf).exp(), index, dim, None, size)
     if out is not None:
         sums = sums + (start - top).exp()
     result = ((sums + floor).log() + top).to(dtype).nan_to_num(neginf=0.0)
@@ -417,7 +420,7 @@ def scatter_softmax(src: Tensor, index: Tensor, dim: int = -1, dim_size: int | N
             return result
     size, dtype, src = indexed.result_shape(src, index, dim, None, dim_size)[dim], src.dtype, widened(src)
     weights = (src - _per_entry(_maxima(src, index, dim, size, 0), src, index, dim)).exp()
-    return (weights / _per_entry(indexed.total(weights, index, dim, None, size), src, index, dim)).to(dtype)
+    return (weights / _per_entry(indexed.scatter_sum(weights, index, dim, None, size), src, index, dim)).to(dtype)
 
 
 @fx_leaf
@@ -428,7 +431,7 @@ def scatter_log_softmax(
     index, size = aligned_index(index, src, dim), indexed.result_shape(src, index, dim, None, dim_size)[dim]
     dtype, src = src.dtype, widened(src)
     centred = src - _per_entry(_maxima(src, index, dim, size, 0, eps), src, index, dim)
-    logs = (indexed.total(centred.exp(), index, dim, None, size) + eps).log()
+    logs = (indexed.scatter_sum(centred.exp(), index, dim, None, size) + eps).log()
     return (centred - _per_entry(logs, src, index, dim)).to(dtype)
 
 

@@ -16,14 +16,14 @@ SRC, INDEX, PTR = torch.tensor([2.0, 5, 5, -1, 4]), torch.tensor([0, 0, 0, 2, 2]
     ("reduce", "expected"), [("sum", [12, 0, 3]), ("mean", [4, 0, 1.5]), ("min", [2, 0, -1]), ("max", [5, 0, 4])]
 )
 def test_reductions(reduce, expected, device):
-    src, index, ptr = (each.to(device) for each in (SRC, INDEX, PTR))
+    src, index, ptr = (tensor.to(device) for tensor in (SRC, INDEX, PTR))
     assert ours.scatter(src.flip(0), index.flip(0), reduce=reduce).tolist() == expected
     assert ours.segment_coo(src, index, reduce=reduce).tolist() == expected
     assert ours.segment_csr(src, ptr, reduce=reduce).tolist() == expected
     assert ours.segment_csr(src.expand(2, -1), ptr.expand(2, -1), reduce=reduce).tolist() == [expected] * 2
 
 
-def test_the_first_extreme_gets_the_gradient(device):
+def test_the_first_maximum_or_minimum_gets_the_gradient(device):
     src = SRC.to(device, copy=True).requires_grad_()
     values, args = ours.scatter_max(src, INDEX.to(device))
     assert args.tolist() == [1, 5, 4] and torch.autograd.grad(values.sum(), src)[0].tolist() == [0, 1, 0, 0, 1]
@@ -59,7 +59,9 @@ def test_the_same_names_and_signatures(theirs):
     assert set(ours.__all__) == {name for name in theirs.__all__ if name.startswith(("scatter", "segment", "gather"))}
     for name in ours.__all__:
         first, second = (inspect.signature(getattr(module, name)).parameters.values() for module in (ours, theirs))
-        assert [(each.name, each.default) for each in first] == [(each.name, each.default) for each in second]
+        assert [(parameter.name, parameter.default) for parameter in first] == [
+            (parameter.name, parameter.default) for parameter in second
+        ]
 
 
 def random_call(name):
@@ -105,8 +107,8 @@ def test_random_calls(name, backend, theirs, monkeypatch):
         results = []
         for module in (ours, theirs):
             x = src.clone().requires_grad_(src.is_floating_point() and "out" not in options)
-            own = {key: value.clone() if key == "out" else value for key, value in options.items()}
-            result = getattr(module, name)(x, index, **own)
+            copied = {key: value.clone() if key == "out" else value for key, value in options.items()}
+            result = getattr(module, name)(x, index, **copied)
             values = result[0] if isinstance(result, tuple) else result
             if name.endswith("coo") and "out" in options and isinstance(result, tuple):
                 result[1][values == options["out"]] = -1  # where `out` wins, torch-scatter leaves a stale place

@@ -4,7 +4,7 @@ import os
 import sys
 from types import ModuleType
 
-from tdgraph.compat import script
+from tdgraph.compat import child, script
 
 USAGE = "usage: python -m tdgraph.compat script.py [args]"
 
@@ -19,7 +19,7 @@ def main() -> None:
         sys.exit(f"{USAGE}\nThere is no file {sys.argv[1]!r}")
     del sys.argv[0]
     module = sys.modules["__main__"] = ModuleType("__main__")
-    module.__spec__ = script.__spec__
+    module.__spec__ = child.__spec__
     script.run(sys.argv[0], vars(module))
 
 

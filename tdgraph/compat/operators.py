@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from tdgraph.compat.search import checked_offsets, only_neighbor
-from tdgraph.neighbors import batch_offsets, sample_segments, search_segments
+from tdgraph.neighbors import sample_segments, search_segments
+from tdgraph.ops.grouping import batch_to_ptr
 from tdgraph.ops.nearest_first import nearest_first
 from tdgraph.ops.recorded import is_recorded
 from tdgraph.static.decompositions import decomposes
@@ -18,7 +19,7 @@ from tdgraph.static.decompositions import decomposes
 @torch.compiler.disable
 def offsets(batch: Tensor | None, batch_size: int | None = None) -> Tensor | None:
     """For PyG's own, which misreads a strided or unsorted `batch`."""
-    return None if batch is None else batch_offsets(batch, "batch", batch_size)
+    return None if batch is None else batch_to_ptr(batch, "batch", batch_size)
 
 
 def _search(

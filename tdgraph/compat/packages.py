@@ -47,7 +47,7 @@ def _add(package: str, version: str, modules: Mapping[str, Mapping[str, Any]]) -
     made: dict[str, ModuleType] = {}
     for path, contents in modules.items():
         name = f"{package}.{path}" if path else package
-        made[name] = _module(name, contents, not path or any(each.startswith(f"{path}.") for each in modules))
+        made[name] = _module(name, contents, not path or any(other.startswith(f"{path}.") for other in modules))
         if path:
             parent, _, child = name.rpartition(".")
             vars(made[parent]).setdefault(child, made[name])

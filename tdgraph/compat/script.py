@@ -1,8 +1,4 @@
-"""Runs a script after `install()`.
-
-multiprocessing and Lightning start a process by running the module that `__main__.__spec__` names. The script is given
-the spec of this module, so that those processes also install the stand-ins before they run it.
-"""
+"""Runs a script after `install()`."""
 
 import os
 import sys
@@ -23,9 +19,3 @@ def run(script: str, names: dict[str, Any]) -> None:
     install()
     names.update(__file__=path, __doc__=None)
     exec(compile(Path(path).read_bytes(), path, "exec", dont_inherit=True), names)
-
-
-if __name__ in ("__main__", "__mp_main__"):
-    from tdgraph.compat import script  # whose globals, unlike these, the script cannot overwrite
-
-    script.run(os.environ[SCRIPT_VARIABLE], globals())

@@ -21,16 +21,16 @@ class Candidates(NamedTuple):
     stops: Tensor
 
 
-def owners(ptr: Tensor, count: int) -> Tensor:
+def ptr_to_index(ptr: Tensor, count: int) -> Tensor:
     return torch.searchsorted(ptr, torch.arange(count, device=ptr.device), right=True) - 1
 
 
 def candidates(x: Tensor, y: Tensor, ptr_x: Tensor, ptr_y: Tensor, cutoff: float) -> Candidates:
     """All of a target's graph, as one run; or, for large graphs, the cells around it along up to three axes."""
-    graph = owners(ptr_y, len(y))
+    graph = ptr_to_index(ptr_y, len(y))
     if len(x) <= ALL_PAIRS or not 0 < cutoff < math.inf or int(ptr_x.diff().max()) <= ALL_PAIRS:
         return Candidates(torch.arange(len(x), device=x.device), ptr_x[graph, None], ptr_x[graph + 1, None])
-    keys, strides, size = torch.cat([owners(ptr_x, len(x)), graph]), list[int](), len(ptr_x)
+    keys, strides, size = torch.cat([ptr_to_index(ptr_x, len(x)), graph]), list[int](), len(ptr_x)
     for values in torch.cat([x[:, :3], y[:, :3]]).T:
         # Only occupied cells are numbered, with one between those that do not touch, so a far point costs nothing.
         cells, which = (values / (cutoff * (1 + 1e-6))).floor().unique(return_inverse=True)
@@ -39,11 +39,11 @@ def candidates(x: Tensor, y: Tensor, ptr_x: Tensor, ptr_y: Tensor, cutoff: float
         if size * extent < 1 << 62:
             keys, strides, size = (
                 keys * extent + numbers[which],
-                [*(each * extent for each in strides), 1],
+                [*(stride * extent for stride in strides), 1],
                 size * extent,
             )
     steps = itertools.product((-1, 0, 1), repeat=len(strides) - 1)  # along the last axis, three cells are one run
-    around = keys[len(x) :, None] + keys.new_tensor([sum(a * b for a, b in zip(each, strides)) for each in steps])
+    around = keys[len(x) :, None] + keys.new_tensor([sum(a * b for a, b in zip(step, strides)) for step in steps])
     keys, names = keys[: len(x)].sort(stable=True)
     return Candidates(names, torch.searchsorted(keys, around - 1), torch.searchsorted(keys, around + 1, right=True))
 
@@ -60,10 +60,10 @@ def padded_candidates(x: Tensor, y: Tensor, ptr_x: Tensor, ptr_y: Tensor, cutoff
     to infinity.
     """
     graphs, names = len(ptr_x) - 1, torch.arange(len(x), device=x.device)
-    graph = owners(ptr_y, len(y)).clamp(0, graphs)  # the padding is one more graph
+    graph = ptr_to_index(ptr_y, len(y)).clamp(0, graphs)  # the padding is one more graph
     if not has_cells(x, ptr_x, cutoff):
         return Candidates(names, ptr_x[graph, None], ptr_x[(graph + 1).clamp(max=graphs), None])
-    axes, both = min(x.shape[1], 3), torch.cat([owners(ptr_x, len(x)).clamp(0, graphs), graph])
+    axes, both = min(x.shape[1], 3), torch.cat([ptr_to_index(ptr_x, len(x)).clamp(0, graphs), graph])
     extent = 1 << min((61 - graphs.bit_length()) // axes, 24)
     offsets = torch.cat([x[:, :axes], y[:, :axes]]) - x[ptr_x[both].clamp(max=len(x) - 1), :axes]
     cells = ((offsets / (cutoff * (1 + 1e-6))).floor().nan_to_num(0) + extent // 2).clamp(1, extent - 2).long()

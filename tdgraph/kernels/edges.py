@@ -3,10 +3,10 @@
 An *end* says which row of a tensor an edge takes: 0 or 1, that row of `edge_index`; or EDGE, its own number.
 Tensors are [rows, F], and weights [E, H]: each covers F / H neighbouring columns. A back end has:
 
-    scatter(x, weight, index, source, target, size, reduce, gate) -> [size, F]
-    dot(x, y, index, source, target, heads, gate) -> [E, heads]
+    gspmm(x, weight, index, source, target, size, reduce, gate) -> [size, F]
+    gsddmm(x, y, index, source, target, heads, gate) -> [E, heads]
 
-One that `NEEDS_ADJACENCY` also takes that in `scatter`, and then the flags of its late errors in both.
+One that `NEEDS_ADJACENCY` also takes that in `gspmm`, and then the flags of its late errors in both.
 """
 
 from __future__ import annotations
@@ -25,7 +25,7 @@ class Gate(NamedTuple):
     OPEN       1
     POSITIVE   1 where a + b + edge > 0, and else `slope`. `b` and `edge` may be absent
     EQUAL      1 where a * edge equals b or is NaN, and else 0. Here `edge` is a weight, and may be absent
-    RECTIFIED  no factor: the message becomes relu(x + edge), and `edge` gets a gradient. It is for a `scatter` without
+    RECTIFIED  no factor: the message becomes relu(x + edge), and `edge` gets a gradient. It is for a `gspmm` without
                weights. `a` holds the values of x, for the POSITIVE gate of the backward pass
     """
 

@@ -1,11 +1,11 @@
 """Reductions in terms of statistics, so that one pass over the rows serves several. A back end provides:
 
-    measure(x, ptr, want, weight=None) -> {statistic: [B, F]}
-    spread(x, ptr, stats, grads, shape, dtype, weight=None) -> [N, F]
+    reduce_stats(x, ptr, want, weight=None) -> {statistic: [B, F]}
+    broadcast_grads(x, ptr, stats, grads, shape, dtype, weight=None) -> [N, F]
 
 `x` and `weight` are contiguous floating [N, F], `ptr` is contiguous [B + 1], and statistics are float32
-(float64 for a float64 `x`). `measure` computes those in `want`. `spread` gives each row the sum of one term
-for each entry of `grads`, and gives 0 to rows outside all segments:
+(float64 for a float64 `x`). `reduce_stats` computes those in `want`. `broadcast_grads` gives each row the sum of
+one term for each entry of `grads`, and gives 0 to rows outside all segments:
 
     SUM      g
     MEAN     g / n
@@ -88,11 +88,11 @@ def check_offsets(ptr: Tensor, rows: int) -> None:
 
 
 def forward(
-    measure: Callable[..., Stats], x: Tensor, ptr: Tensor, names: tuple[str, ...], for_backward: bool
+    reduce_stats: Callable[..., Stats], x: Tensor, ptr: Tensor, names: tuple[str, ...], for_backward: bool
 ) -> list[Tensor]:
     """The result of each of `names`, followed by `kept_stats(names)` if `for_backward`."""
     keep = kept_stats(names) if for_backward else ()
-    stats = measure(dense(x), ptr, _wanted(names, keep))
+    stats = reduce_stats(dense(x), ptr, _wanted(names, keep))
     results = []
     for name in names:
         stat = NEEDS[name][0][0]
@@ -110,7 +110,7 @@ def forward(
 
 
 def backward(
-    spread: Callable[..., Tensor],
+    broadcast_grads: Callable[..., Tensor],
     x: Tensor | None,
     ptr: Tensor,
     names: tuple[str, ...],
@@ -127,17 +127,19 @@ def backward(
             grad = (grad / (2 * stats[VAR].sqrt())).masked_fill_(stats[VAR] == 0, 0)
         terms[stat] = terms[stat] + grad if stat in terms else grad
     x = x if x is None else dense(x, dtype)
-    return spread(x, ptr, stats, terms, (rows, grads[0].shape[1]), dtype)
+    return broadcast_grads(x, ptr, stats, terms, (rows, grads[0].shape[1]), dtype)
 
 
-def softmax(measure: Callable[..., Stats], spread: Callable[..., Tensor], x: Tensor, ptr: Tensor) -> Tensor:
+def softmax(
+    reduce_stats: Callable[..., Stats], broadcast_grads: Callable[..., Tensor], x: Tensor, ptr: Tensor
+) -> Tensor:
     x = dense(x)
-    stats = measure(x, ptr, (MAX, SUMEXP))
-    return spread(x, ptr, stats, {SUMEXP: torch.ones_like(stats[MAX])}, x.shape, x.dtype)
+    stats = reduce_stats(x, ptr, (MAX, SUMEXP))
+    return broadcast_grads(x, ptr, stats, {SUMEXP: torch.ones_like(stats[MAX])}, x.shape, x.dtype)
 
 
 def softmax_backward(
-    measure: Callable[..., Stats], spread: Callable[..., Tensor], y: Tensor, ptr: Tensor, grad: Tensor
+    reduce_stats: Callable[..., Stats], broadcast_grads: Callable[..., Tensor], y: Tensor, ptr: Tensor, grad: Tensor
 ) -> Tensor:
     y, grad = dense(y), dense(grad, y.dtype)
-    return spread(y, ptr, {}, measure(y, ptr, (DOT,), grad), y.shape, y.dtype, grad)
+    return broadcast_grads(y, ptr, {}, reduce_stats(y, ptr, (DOT,), grad), y.shape, y.dtype, grad)

@@ -7,8 +7,8 @@ takes PyG's own. `fuse` converts a model that exists, and `explain` says which o
 
 from tdgraph.nn.attention import GATConv, GATv2Conv, TransformerConv
 from tdgraph.nn.conv import GCNConv, GINConv, GINEConv, GraphConv, SAGEConv
+from tdgraph.nn.convert import explain, fuse
 from tdgraph.nn.dense import to_dense_adj
-from tdgraph.nn.fusing import explain, fuse
 from tdgraph.nn.gps import GPSConv
 from tdgraph.nn.padding import ignore_padding
 from tdgraph.nn.pool import Pool, global_add_pool, global_max_pool, global_mean_pool, softmax, to_dense_batch

@@ -13,64 +13,66 @@ from torch_geometric import utils
 
 from tdgraph.internals.pyg import set_attention_weights
 from tdgraph.kernels.edges import EDGE, POSITIVE, Gate
-from tdgraph.nn.fused import Fused, Route, is_dense, plus, private_index
+from tdgraph.nn.message_passing import FusedMessagePassing, MessageGraph, add_bias, is_dense, private_index
 from tdgraph.ops.aggregation import promoted
 from tdgraph.ops.checks import widened
 from tdgraph.ops.derived import derived_from
 from tdgraph.ops.edge_softmax import edge_softmax
 from tdgraph.ops.head_scores import head_scores
-from tdgraph.ops.messages import dot, scatter
+from tdgraph.ops.messages import gsddmm, gspmm
 
 
-def _weighted_sum(values: Tensor, weights: Tensor, route: Route, source: int) -> Tensor:
+def _weighted_sum(values: Tensor, weights: Tensor, graph: MessageGraph, source: int) -> Tensor:
     values, weights = promoted(values, weights)
-    return scatter(values, weights, route.index, source, route.target, route.size)
+    return gspmm(values, weights, graph.index, source, graph.target, graph.size)
 
 
-def _attention_route(layer: Any, x: Any, edge_index: Any, edge: Any) -> tuple[Route, list[Tensor]] | None:
-    """For GAT and GATv2: the route, and the features at both its ends."""
+def _attention_graph(layer: Any, x: Any, edge_index: Any, edge: Any) -> tuple[MessageGraph, list[Tensor]] | None:
+    """For GAT and GATv2: the graph, and the features at both its ends."""
     pair = list(x) if isinstance(x, (tuple, list)) else [x, x]
-    route = layer._route(edge_index, x) if all(isinstance(each, Tensor) for each in pair) else None
-    if route is None or not all(is_dense(each, route.index, -1, -1) for each in pair):
+    graph = layer._message_graph(edge_index, x) if all(isinstance(rows, Tensor) for rows in pair) else None
+    if graph is None or not all(is_dense(rows, graph.index, -1, -1) for rows in pair):
         return None
     if edge is None:
-        return route, pair
-    count, fill = route.index.shape[1], layer.fill_value
+        return graph, pair
+    count, fill = graph.index.shape[1], layer.fill_value
     is_known = not (layer.add_self_loops and isinstance(fill, str)) or fill in ("mean", "add", "sum")
     fits = is_dense(edge, pair[0], count) or is_dense(edge, pair[0], count, -1)
-    return (route, pair) if is_known and fits and layer.lin_edge is not None else None
+    return (graph, pair) if is_known and fits and layer.lin_edge is not None else None
 
 
-def _looped(layer: Any, route: Route, pair: list[Tensor], edge: Tensor | None) -> tuple[Route, int, Tensor | None]:
-    """The route with the layer's loops, the number of edges before those, and the edges' projected features.
+def _with_self_loops(
+    layer: Any, graph: MessageGraph, pair: list[Tensor], edge: Tensor | None
+) -> tuple[MessageGraph, int, Tensor | None]:
+    """The graph with the layer's loops, the number of edges before those, and the edges' projected features.
 
     PyG removes the existing loops, which gives a shape that depends on the data. Here they get no weight,
     and zeros for their features, since a NaN there would still reach the result and the gradients.
     """
     edge = edge[:, None] if edge is not None and edge.dim() == 1 else edge
     if not layer.add_self_loops:
-        return route, 0, edge if edge is None else layer.lin_edge(edge)
+        return graph, 0, edge if edge is None else layer.lin_edge(edge)
     count, fill = min(pair[0].shape[0], pair[1].shape[0]), 1.0 if layer.fill_value is None else layer.fill_value
 
     def extend() -> Tensor:
-        return torch.cat([route.index, torch.arange(count, device=route.index.device).expand(2, -1)], 1)
+        return torch.cat([graph.index, torch.arange(count, device=graph.index.device).expand(2, -1)], 1)
 
-    index = derived_from(route.index, ("with loops", count), (), extend)
+    index = derived_from(graph.index, ("with loops", count), (), extend)
     if edge is not None:
-        stays = (route.index[0] != route.index[1])[:, None]
+        stays = (graph.index[0] != graph.index[1])[:, None]
         edge = torch.where(stays, edge, 0)
         if isinstance(fill, str):  # PyG groups by the second row in both flows
-            given, size = private_index(route.index) if edge.requires_grad else route.index, pair[route.target].shape[0]
-            loops = scatter(widened(edge), None, given, EDGE, 1, size)[:count]
+            given, size = private_index(graph.index) if edge.requires_grad else graph.index, pair[graph.target].shape[0]
+            loops = gspmm(widened(edge), None, given, EDGE, 1, size)[:count]
             if fill == "mean":
-                loops = loops / scatter(stays.to(loops.dtype), None, given, EDGE, 1, size)[:count].clamp(min=1)
+                loops = loops / gspmm(stays.to(loops.dtype), None, given, EDGE, 1, size)[:count].clamp(min=1)
             loops = loops.to(edge.dtype)
         elif isinstance(fill, Tensor):
             loops = fill.to(edge).expand(count, edge.shape[1])
         else:
             loops = edge.new_full((count, edge.shape[1]), fill)
         edge = layer.lin_edge(torch.cat([edge, loops]))
-    return Route(index, route.source, route.size), route.index.shape[1], edge
+    return MessageGraph(index, graph.source, graph.size), graph.index.shape[1], edge
 
 
 def _for_plain_path(layer: Any, x: Any, edge_index: Any, edge: Any, size: Any = None) -> Any:
@@ -90,15 +92,15 @@ def _for_plain_path(layer: Any, x: Any, edge_index: Any, edge: Any, size: Any = 
     return view
 
 
-def _attend(layer: Any, weights: Tensor, values: Tensor, route: Route, residual: Tensor | None) -> Tensor:
+def _attend(layer: Any, weights: Tensor, values: Tensor, graph: MessageGraph, residual: Tensor | None) -> Tensor:
     """From the edges' weights to the layer's result."""
-    out = _weighted_sum(values, F.dropout(weights, layer.dropout, layer.training), route, route.source)
+    out = _weighted_sum(values, F.dropout(weights, layer.dropout, layer.training), graph, graph.source)
     out = out if layer.concat else out.unflatten(1, (layer.heads, layer.out_channels)).mean(1)
     out = out if residual is None else out + residual
-    return plus(out, layer.bias)
+    return add_bias(out, layer.bias)
 
 
-class GATConv(Fused, pyg.GATConv):
+class GATConv(FusedMessagePassing, pyg.GATConv):
     """PyG's `GATConv`, fused. Of each edge it keeps only the attention weights, one for each head.
 
     Example:
@@ -112,28 +114,28 @@ class GATConv(Fused, pyg.GATConv):
     def forward(
         self, x: Any, edge_index: Any, edge_attr: Any = None, size: Any = None, return_attention_weights: Any = None
     ) -> Any:
-        found = _attention_route(self, x, edge_index, edge_attr) if return_attention_weights is None else None
-        if found is None or (size is not None and tuple(size) != tuple(each.shape[0] for each in found[1])):
+        found = _attention_graph(self, x, edge_index, edge_attr) if return_attention_weights is None else None
+        if found is None or (size is not None and tuple(size) != tuple(rows.shape[0] for rows in found[1])):
             layer = _for_plain_path(self, x, edge_index, edge_attr, size)
             return super(GATConv, layer).forward(x, edge_index, edge_attr, size, return_attention_weights)
-        route, pair = found
+        graph, pair = found
         residual = None if self.res is None else self.res(pair[1])  # first, as lazy weights are drawn in PyG's order
         if self.lin is not None and pair[0] is pair[1]:
             hidden = [self.lin(pair[0])] * 2
             halves = head_scores(hidden[0], self.att_src, self.att_dst)
         else:
             layers = (self.lin_src, self.lin_dst) if self.lin is None else (self.lin, self.lin)
-            hidden = [layer(each) for layer, each in zip(layers, pair)]
+            hidden = [layer(rows) for layer, rows in zip(layers, pair)]
             halves = head_scores(hidden[0], self.att_src) + head_scores(hidden[1], self.att_dst)
-        route, replaced, edge = _looped(self, route, pair, edge_attr)
-        terms = {route.source: halves[0], route.target: halves[1]}
+        graph, replaced, edge = _with_self_loops(self, graph, pair, edge_attr)
+        terms = {graph.source: halves[0], graph.target: halves[1]}
         if edge is not None:
             (terms[EDGE],) = head_scores(edge, self.att_edge)
-        weights = edge_softmax(terms, route.index, route.target, route.size, self.negative_slope, replaced)
-        return _attend(self, weights, hidden[0], route, residual)
+        weights = edge_softmax(terms, graph.index, graph.target, graph.size, self.negative_slope, replaced)
+        return _attend(self, weights, hidden[0], graph, residual)
 
 
-class GATv2Conv(Fused, pyg.GATv2Conv):
+class GATv2Conv(FusedMessagePassing, pyg.GATv2Conv):
     """PyG's `GATv2Conv`, fused. Of each edge it keeps only the attention weights, one for each head.
 
     Example:
@@ -145,16 +147,16 @@ class GATv2Conv(Fused, pyg.GATv2Conv):
     """
 
     def forward(self, x: Any, edge_index: Any, edge_attr: Any = None, return_attention_weights: Any = None) -> Any:
-        found = _attention_route(self, x, edge_index, edge_attr) if return_attention_weights is None else None
+        found = _attention_graph(self, x, edge_index, edge_attr) if return_attention_weights is None else None
         if found is None:
             layer = _for_plain_path(self, x, edge_index, edge_attr)
             return super(GATv2Conv, layer).forward(x, edge_index, edge_attr, return_attention_weights)
-        route, pair = found
+        graph, pair = found
         residual = None if self.res is None else self.res(pair[1])  # first, as lazy weights are drawn in PyG's order
         left = self.lin_l(pair[0])
         right = left if self.share_weights and pair[0] is pair[1] else self.lin_r(pair[1])
-        route, replaced, edge = _looped(self, route, pair, edge_attr)
-        ends = (right, left) if route.source else (left, right)
+        graph, replaced, edge = _with_self_loops(self, graph, pair, edge_attr)
+        ends = (right, left) if graph.source else (left, right)
         att, *terms = promoted(self.att.view(1, -1), *ends, *([] if edge is None else [edge]))
         dtype, att, terms = att.dtype, widened(att), [widened(term) for term in terms]
         # The leaky ReLU of a sum is each of its terms times one gate.
@@ -166,15 +168,15 @@ class GATv2Conv(Fused, pyg.GATv2Conv):
             0,
             float(self.negative_slope),
         )
-        att = att.expand(route.size, -1).contiguous()
+        att = att.expand(graph.size, -1).contiguous()
         first, *rest = (
-            dot(term, att, route.index, end, route.target, self.heads, gate) for end, term in enumerate(terms)
+            gsddmm(term, att, graph.index, end, graph.target, self.heads, gate) for end, term in enumerate(terms)
         )
-        weights = edge_softmax({EDGE: sum(rest, first)}, route.index, route.target, route.size, 1.0, replaced)
-        return _attend(self, weights.to(dtype), left, route, residual)
+        weights = edge_softmax({EDGE: sum(rest, first)}, graph.index, graph.target, graph.size, 1.0, replaced)
+        return _attend(self, weights.to(dtype), left, graph, residual)
 
 
-class TransformerConv(Fused, pyg.TransformerConv):
+class TransformerConv(FusedMessagePassing, pyg.TransformerConv):
     """PyG's `TransformerConv`, fused. Of each edge it keeps only the attention weights, one for each head.
 
     Example:
@@ -191,23 +193,26 @@ class TransformerConv(Fused, pyg.TransformerConv):
             kwargs.get("edge_attr"),
             self.out_channels,
         )
-        if not all(isinstance(each, Tensor) and is_dense(each, each, -1, self.heads, width) for each in given):
+        if not all(
+            isinstance(projection, Tensor) and is_dense(projection, projection, -1, self.heads, width)
+            for projection in given
+        ):
             return None
-        query, key, value = (each.flatten(1) for each in given)  # type: ignore[union-attr]
-        route = self._route(edge_index, (key, query), size)
-        if route is None or (edge is None) != (self.lin_edge is None) or key.shape != value.shape:
+        query, key, value = (projection.flatten(1) for projection in given)  # type: ignore[union-attr]
+        graph = self._message_graph(edge_index, (key, query), size)
+        if graph is None or (edge is None) != (self.lin_edge is None) or key.shape != value.shape:
             return None
-        if edge is not None and not is_dense(edge, key, route.index.shape[1], -1):
+        if edge is not None and not is_dense(edge, key, graph.index.shape[1], -1):
             return None
         terms = promoted(query, key, value, *([] if edge is None else [self.lin_edge(edge)]))
         dtype, (query, key, value, *edges) = terms[0].dtype, map(widened, terms)
-        scores = dot(key, query, route.index, route.source, route.target, self.heads)
-        for each in edges:
-            scores = scores + dot(each, query, route.index, EDGE, route.target, self.heads)
-        weights = edge_softmax({EDGE: scores / math.sqrt(width)}, route.index, route.target, route.size)
+        scores = gsddmm(key, query, graph.index, graph.source, graph.target, self.heads)
+        for edge_rows in edges:
+            scores = scores + gsddmm(edge_rows, query, graph.index, EDGE, graph.target, self.heads)
+        weights = edge_softmax({EDGE: scores / math.sqrt(width)}, graph.index, graph.target, graph.size)
         set_attention_weights(self, weights.to(dtype))
         weights = F.dropout(weights, self.dropout, self.training)
-        out = _weighted_sum(value, weights, route, route.source)
-        for each in edges:
-            out = out + _weighted_sum(each, weights, route, EDGE)
-        return out.to(dtype).view(route.size, self.heads, width)
+        out = _weighted_sum(value, weights, graph, graph.source)
+        for edge_rows in edges:
+            out = out + _weighted_sum(edge_rows, weights, graph, EDGE)
+        return out.to(dtype).view(graph.size, self.heads, width)

@@ -117,7 +117,7 @@ class Sequential(_Swapped, torch.nn.Sequential):
         return input
 
 
-def _rectifying(plain: Any) -> Callable[..., Any]:
+def _with_fused_relu(plain: Any) -> Callable[..., Any]:
     """For a model of PyG's that applies `act` after each of its `norms`. PyG's own code runs, on a view of it."""
 
     @functools.wraps(plain.forward)  # torch.fx and PyG read the signature
@@ -140,23 +140,23 @@ def _has_pairs(model: Any) -> bool:
 
 
 class MLP(_Swapped, pyg.MLP):
-    forward = _rectifying(pyg.MLP)
+    forward = _with_fused_relu(pyg.MLP)
 
 
 class GCN(_Swapped, pyg.GCN):
-    forward = _rectifying(pyg.GCN)
+    forward = _with_fused_relu(pyg.GCN)
 
 
 class GraphSAGE(_Swapped, pyg.GraphSAGE):
-    forward = _rectifying(pyg.GraphSAGE)
+    forward = _with_fused_relu(pyg.GraphSAGE)
 
 
 class GIN(_Swapped, pyg.GIN):
-    forward = _rectifying(pyg.GIN)
+    forward = _with_fused_relu(pyg.GIN)
 
 
 class GAT(_Swapped, pyg.GAT):
-    forward = _rectifying(pyg.GAT)
+    forward = _with_fused_relu(pyg.GAT)
 
 
 _CONTAINERS = {fused.__bases__[-1]: fused for fused in (Sequential, MLP, GCN, GraphSAGE, GIN, GAT)}

@@ -8,7 +8,7 @@ from torch import Tensor
 from tdgraph.internals.torch import assert_on_device, is_plain_eager, needs_plain_ops
 from tdgraph.kernels.memory import zeros
 from tdgraph.nn.masks import known_offsets
-from tdgraph.ops.messages import checked_index, naming_the_edge
+from tdgraph.ops.messages import checked_index, edge_index_errors
 from tdgraph.ops.tracing import fx_leaf, greatest
 
 
@@ -68,7 +68,7 @@ def to_dense_adj(
 
 def _checked_graphs(index: Tensor, batch: Tensor) -> Tensor:
     """The graph of each edge."""
-    with naming_the_edge(index, [(0, len(batch)), (1, len(batch))]):
+    with edge_index_errors(index, [(0, len(batch)), (1, len(batch))]):
         if index.numel() and (int(index.min()) < 0 or int(index.max()) >= len(batch)):
             raise IndexError
     sources, targets = batch.index_select(0, index.flatten()).view(index.shape)

@@ -9,29 +9,22 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch_geometric import nn as pyg
 
-from tdgraph.internals.torch import assert_on_device, has_hooks, is_traced
-from tdgraph.nn.fused import is_dense
+from tdgraph.internals.torch import has_hooks
 from tdgraph.nn.masks import known_offsets, one_segment
+from tdgraph.nn.message_passing import is_dense
 from tdgraph.ops.attention import segment_attention
-from tdgraph.ops.grouping import group
+from tdgraph.ops.grouping import batch_to_ptr_without_sync
 
 
 def _offsets(batch: Tensor | None, x: Tensor) -> Tensor:
-    """A GPU is not asked for the number of graphs: there is a segment for each node, and the spare ones are empty."""
+    """The offsets of the graphs among the rows of `x`, perhaps with empty segments after them."""
     if batch is None:
         return one_segment(x)
     if batch.shape != x.shape[:1]:
         raise ValueError(f"'batch' has the shape {list(batch.shape)}, but there are {x.shape[0]} nodes")
     if (known := known_offsets(batch)) is not None:
         return known.minimum(one_segment(x)[1])
-    if batch.is_cpu and not is_traced(batch):
-        ptr, order = group(batch, None)
-        if order is not None:
-            raise ValueError("'batch' must be sorted")
-        return ptr
-    steps = batch.diff(prepend=batch[:1])
-    assert_on_device((steps >= 0).all(), "'batch' must be sorted")
-    return torch.searchsorted((steps != 0).cumsum(0), torch.arange(x.shape[0] + 1, device=x.device))
+    return batch_to_ptr_without_sync(batch)
 
 
 class GPSConv(pyg.GPSConv):
@@ -47,7 +40,7 @@ class GPSConv(pyg.GPSConv):
 
     _plain = pyg.GPSConv
 
-    def _why_not(self) -> str:
+    def _why_not_fused(self) -> str:
         attention = self.attn
         if type(attention) is not torch.nn.MultiheadAttention:
             return f"its attention is {type(attention).__name__}"
@@ -56,7 +49,7 @@ class GPSConv(pyg.GPSConv):
         return "its attention has hooks" if has_hooks(attention) or "forward" in vars(attention) else ""
 
     def forward(self, x: Tensor, edge_index: Any, batch: Tensor | None = None, **kwargs: Any) -> Tensor:
-        if self._why_not() or not is_dense(x, x, -1, -1):
+        if self._why_not_fused() or not is_dense(x, x, -1, -1):
             return super().forward(x, edge_index, batch, **kwargs)
 
         def normed(norm: Any, values: Tensor) -> Tensor:
@@ -71,9 +64,9 @@ class GPSConv(pyg.GPSConv):
         return normed(self.norm3, out + self.mlp(out))
 
     def _attend(self, x: Tensor, ptr: Tensor) -> Tensor:
-        own, x = self.attn, x.clone()  # the backward pass needs it, and a residual may add to it in place
-        biases = [None] * 3 if own.in_proj_bias is None else own.in_proj_bias.chunk(3)
-        parts = (F.linear(x, *each) for each in zip(own.in_proj_weight.chunk(3), biases))
-        q, k, v = (each.unflatten(1, (own.num_heads, own.head_dim)) for each in parts)
-        out = segment_attention(q, k, v, ptr, own.dropout if own.training else 0.0).flatten(1)
-        return F.linear(out, own.out_proj.weight, own.out_proj.bias)  # as in torch, no hook of it runs
+        attention, x = self.attn, x.clone()  # the backward pass needs it, and a residual may add to it in place
+        biases = [None] * 3 if attention.in_proj_bias is None else attention.in_proj_bias.chunk(3)
+        parts = (F.linear(x, *weight_and_bias) for weight_and_bias in zip(attention.in_proj_weight.chunk(3), biases))
+        q, k, v = (part.unflatten(1, (attention.num_heads, attention.head_dim)) for part in parts)
+        out = segment_attention(q, k, v, ptr, attention.dropout if attention.training else 0.0).flatten(1)
+        return F.linear(out, attention.out_proj.weight, attention.out_proj.bias)  # as in torch, no hook of it runs

@@ -95,7 +95,7 @@ class _RealRows(TorchFunctionMode):
             if learned := [tag for x, tag in zip(operands, tags) if x.requires_grad]:
                 refuse_checkpoint()
                 if torch.is_grad_enabled() and not is_in_place and any(tag is UNRELATED for tag in learned):
-                    return self._guarded(func, name, args, kwargs)
+                    return self._call_with_finite_padding(func, name, args, kwargs)
         result = func(*args, **kwargs)
         if name.removeprefix("new_") in _FACTORIES or name.startswith("scatter_messages"):
             self._mark_counted(result, name, [*args, *kwargs.values()])
@@ -133,19 +133,19 @@ class _RealRows(TorchFunctionMode):
                 tag = Tag((*tag.axes, Axis(dim, size.mask)), (size.mask,) if name == "arange" else tag.targets)
                 self.tracker.mark(out, tag)
 
-    def _guarded(self, func: Any, name: str, args: Any, kwargs: Any) -> Any:
+    def _call_with_finite_padding(self, func: Any, name: str, args: Any, kwargs: Any) -> Any:
         """A call on padded rows and a parameter. Padding goes in as a finite value, and no gradient comes back from it.
 
         Otherwise a NaN in it, even times a gradient of 0, would reach the gradient of the parameter.
         """
         tracker, filler = self.tracker, int("div" in name or "pow" in name)
 
-        def guard(x: Any, is_result: bool = False) -> Any:
+        def masked(x: Any, is_result: bool = False) -> Any:
             if type(x) in (tuple, list):
-                return type(x)(guard(part, is_result) for part in x)
+                return type(x)(masked(part, is_result) for part in x)
             if not (tag := tracker.tag(x)).axes or not x.is_floating_point():
                 return x
             with tracker.paused():
                 return tracker.mark(torch.where(real_values(x, tag.axes), x, x.detach() if is_result else filler), tag)
 
-        return guard(func(*guard(args), **{key: guard(value) for key, value in kwargs.items()}), is_result=True)
+        return masked(func(*masked(args), **{key: masked(value) for key, value in kwargs.items()}), is_result=True)

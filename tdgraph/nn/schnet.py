@@ -9,25 +9,25 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch_geometric.nn.models import schnet
 
-from tdgraph.nn.fused import Fused, is_dense
+from tdgraph.nn.message_passing import FusedMessagePassing, is_dense
 from tdgraph.ops.aggregation import promoted
-from tdgraph.ops.messages import scatter
+from tdgraph.ops.messages import gspmm
 
 NEGLIGIBLE = 1e-20  # beside a Gaussian's peak of 1
 
 
-class CFConv(Fused, schnet.CFConv):
+class CFConv(FusedMessagePassing, schnet.CFConv):
     """SchNet's convolution, fused."""
 
     def _propagate(self, edge_index: Any, size: Any, **kwargs: Any) -> Tensor | None:
         x: Any = kwargs.get("x")
         filters: Any = kwargs.get("W")
-        if not is_dense(x, x, -1, -1) or (route := self._route(edge_index, x, size)) is None:
+        if not is_dense(x, x, -1, -1) or (graph := self._message_graph(edge_index, x, size)) is None:
             return None
-        if not (x.shape[1] and is_dense(filters, x, route.index.shape[1], x.shape[1])):
+        if not (x.shape[1] and is_dense(filters, x, graph.index.shape[1], x.shape[1])):
             return None
         x, filters = promoted(x, filters)
-        return scatter(x, filters, route.index, route.source, route.target, route.size)
+        return gspmm(x, filters, graph.index, graph.source, graph.target, graph.size)
 
 
 class GaussianSmearing(schnet.GaussianSmearing):

@@ -13,7 +13,7 @@ from tdgraph.kernels.edges import EDGE, EQUAL, RECTIFIED, Gate
 from tdgraph.kernels.statistics import accumulator
 from tdgraph.ops.checks import FLOATS, is_half, needs_grad
 from tdgraph.ops.derived import derived_from
-from tdgraph.ops.messages import checked_index, extreme, scatter
+from tdgraph.ops.messages import checked_index, gspmm, gspmm_max_or_min
 from tdgraph.ops.tracing import fx_leaf
 
 REDUCTIONS = ("sum", "mean", "max", "min")
@@ -49,7 +49,7 @@ def aggregate(
         raise ValueError("x must be a dense tensor with a row for each node")
     if weight is not None and weight.shape not in ((index.shape[1],), (index.shape[1], 1)):
         raise ValueError(f"weight has the shape {list(weight.shape)}, but there are {index.shape[1]} edges")
-    if any(each is not None and each.device != x.device for each in (index, weight)):
+    if any(tensor is not None and tensor.device != x.device for tensor in (index, weight)):
         raise ValueError(f"x is on {x.device}, and so must edge_index and weight be")
     size = x.shape[0] if size is None else int(size) if isinstance(size, Tensor) else size
     if size < 0:
@@ -60,8 +60,8 @@ def aggregate(
 
 def promoted(*tensors: Tensor) -> list[Tensor]:
     """In their common type, as autocast may leave them in several."""
-    dtype = functools.reduce(torch.promote_types, [each.dtype for each in tensors])
-    return [each if each.dtype is dtype else each.to(dtype) for each in tensors]
+    dtype = functools.reduce(torch.promote_types, [tensor.dtype for tensor in tensors])
+    return [tensor if tensor.dtype is dtype else tensor.to(dtype) for tensor in tensors]
 
 
 def degrees(index: Tensor, end: int, size: int, dtype: torch.dtype) -> Tensor:
@@ -69,7 +69,7 @@ def degrees(index: Tensor, end: int, size: int, dtype: torch.dtype) -> Tensor:
 
     def compute() -> Tensor:
         ones = index.new_ones((index.shape[1], 1), dtype=accumulator(dtype))
-        return scatter(ones, None, index, EDGE, end, size).clamp(min=1)
+        return gspmm(ones, None, index, EDGE, end, size).clamp(min=1)
 
     return derived_from(index, ("degrees", end, size, dtype), (), compute)
 
@@ -86,30 +86,30 @@ def reduce_messages(x: Tensor, weight: Tensor | None, index: Tensor, source: int
         if reduce == "sum" or weight is not None:
             x, weight = x.long(), None if weight is None else weight.long()
     if reduce == "sum":
-        return scatter(x, weight, index, source, 1 - source, size)
+        return gspmm(x, weight, index, source, 1 - source, size)
     if is_half(x):
         return reduce_messages(x.float(), weight, index, source, size, reduce).to(x.dtype)
     if reduce == "mean":
-        return scatter(x, weight, index, source, 1 - source, size) / degrees(index, 1 - source, size, x.dtype)
-    top = extreme(x, weight, index, source, 1 - source, size, reduce)
+        return gspmm(x, weight, index, source, 1 - source, size) / degrees(index, 1 - source, size, x.dtype)
+    top = gspmm_max_or_min(x, weight, index, source, 1 - source, size, reduce)
     if x.dtype not in FLOATS or not (is_transformed() or needs_grad(x) or (weight is not None and needs_grad(weight))):
         return top
     x = x.clone()  # the backward pass needs it, and a residual may add to it in place
     gate = Gate(x.detach(), top, weight if weight is None else weight.detach(), EQUAL, source)
-    ties = scatter(torch.ones_like(x), None, index, source, 1 - source, size, gate).clamp(min=1)
+    ties = gspmm(torch.ones_like(x), None, index, source, 1 - source, size, gate).clamp(min=1)
     # The winning messages add nothing to `top`, and carry its gradient in equal shares.
-    carrier = scatter(x.nan_to_num(0, 0, 0), weight, index, source, 1 - source, size, gate)
+    carrier = gspmm(x.nan_to_num(0, 0, 0), weight, index, source, 1 - source, size, gate)
     return top + (carrier - carrier.detach()) / ties
 
 
-def reduce_rectified(x: Tensor, edge: Tensor, index: Tensor, source: int, size: int, reduce: str) -> Tensor:
+def reduce_relu_messages(x: Tensor, edge: Tensor, index: Tensor, source: int, size: int, reduce: str) -> Tensor:
     """[size, F]: the "sum" or "mean" of `relu(x[source] + edge)` over each node's edges, as in GINE.
 
     The backward pass reads `edge` [E, F], so nobody may write to it.
     """
     x, edge = promoted(x, edge)
     if reduce == "mean" and is_half(x):
-        return reduce_rectified(x.float(), edge.float(), index, source, size, reduce).to(x.dtype)
+        return reduce_relu_messages(x.float(), edge.float(), index, source, size, reduce).to(x.dtype)
     gate = Gate(x.detach().clone(), None, edge, RECTIFIED, source)  # a residual may add to `x` in place
-    out = scatter(x, None, index, source, 1 - source, size, gate)
+    out = gspmm(x, None, index, source, 1 - source, size, gate)
     return out if reduce == "sum" else out / degrees(index, 1 - source, size, x.dtype)

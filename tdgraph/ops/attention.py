@@ -19,8 +19,8 @@ from tdgraph.kernels.statistics import accumulator, check_offsets
 from tdgraph.ops.aggregation import promoted
 from tdgraph.ops.checks import FLOATS, as_segments, formula_gradients
 from tdgraph.ops.edge_softmax import edge_softmax
-from tdgraph.ops.messages import dot, gather, scatter
-from tdgraph.ops.tracing import fx_leaf, owners
+from tdgraph.ops.messages import gather, gsddmm, gspmm
+from tdgraph.ops.tracing import fx_leaf, ptr_to_index
 
 
 @fx_leaf
@@ -51,18 +51,18 @@ def segment_attention(
         >>> segment_attention(q, q, v, ptr=torch.tensor([0, 2, 3])).flatten()
         tensor([2., 2., 5.])
     """
-    ptr, *_ = (as_segments(each, ptr)[1] for each in (q, k, v))
+    ptr, *_ = (as_segments(tensor, ptr)[1] for tensor in (q, k, v))
     if q.dim() != 3 or v.dim() != 3 or q.shape != k.shape or q.shape[:2] != v.shape[:2] or not q.shape[1]:
-        raise ValueError(f"q, k and v must be [rows, heads, width], not {[list(each.shape) for each in (q, k, v)]}")
-    if not all(each.dtype in FLOATS for each in (q, k, v)):
-        raise TypeError(f"q, k and v must be floating, not {[each.dtype for each in (q, k, v)]}")
+        raise ValueError(f"q, k and v must be [rows, heads, width], not {[list(tensor.shape) for tensor in (q, k, v)]}")
+    if not all(tensor.dtype in FLOATS for tensor in (q, k, v)):
+        raise TypeError(f"q, k and v must be floating, not {[tensor.dtype for tensor in (q, k, v)]}")
     if isinstance(scale, Tensor):
         raise TypeError("scale must be a number. For a learned one, multiply q by it.")
     if not 0 <= dropout <= 1:
         raise ValueError(f"dropout must be between 0 and 1, not {dropout}")
     q, k, v = promoted(q, k, v)
     if not q.is_meta and torch.is_autocast_enabled(q.device.type) and q.dtype is not torch.float64:
-        q, k, v = (each.to(torch.get_autocast_dtype(q.device.type)) for each in (q, k, v))
+        q, k, v = (tensor.to(torch.get_autocast_dtype(q.device.type)) for tensor in (q, k, v))
     seed = torch.randint(draws.RANGE, (), device=q.device) if dropout else q.new_zeros((), dtype=torch.int64)
     call = q, k, v, ptr, seed, float(dropout), max(q.shape[2], 1) ** -0.5 if scale is None else float(scale)
     return _formula(*call) if needs_plain_ops() or is_transformed() else attention_op(*call)
@@ -70,8 +70,9 @@ def segment_attention(
 
 def _pairs(ptr: Tensor, count: int) -> Tensor:
     """[2, E]: a key and a query for each pair of rows within a segment. Their number is read on the host."""
-    bounds = ptr.long() if ptr.is_cpu else ptr.long().clamp(0, count).cummax(0)[0]  # `owners` refuses bad ones there
-    segment = owners(bounds, count)
+    # On the CPU, `ptr_to_index` refuses bad offsets.
+    bounds = ptr.long() if ptr.is_cpu else ptr.long().clamp(0, count).cummax(0)[0]
+    segment = ptr_to_index(bounds, count)
     lengths = torch.cat([bounds.diff(), bounds.new_zeros(1)])[segment]
     query = torch.repeat_interleave(lengths)
     key = torch.arange(query.shape[0], device=ptr.device) + (bounds[segment] - lengths.cumsum(0) + lengths)[query]
@@ -91,8 +92,8 @@ def _formula(q: Tensor, k: Tensor, v: Tensor, ptr: Tensor, seed: Tensor, dropout
     """Message passing along an edge for each pair of rows."""
     count, heads, dtype, shape, index = q.shape[0], q.shape[1], v.dtype, v.shape, _pairs(ptr, q.shape[0])
     q, k, v = (rows.flatten(1).to(accumulator(dtype)) for rows in (q, k, v))
-    weights = edge_softmax({EDGE: dot(k, q, index, 0, 1, heads) * scale}, index, 1, count)
-    return scatter(v, _dropped(weights, index, seed, dropout), index, 0, 1, count).view(shape).to(dtype)
+    weights = edge_softmax({EDGE: gsddmm(k, q, index, 0, 1, heads) * scale}, index, 1, count)
+    return gspmm(v, _dropped(weights, index, seed, dropout), index, 0, 1, count).view(shape).to(dtype)
 
 
 def _formula_backward(
@@ -101,12 +102,12 @@ def _formula_backward(
     """Written out, since autograd is off within an operator, and `torch.func` fails there under a dispatch mode."""
     count, heads, inputs, index = q.shape[0], q.shape[1], (q, k, v), _pairs(ptr, q.shape[0])
     grad, q, k, v = (rows.flatten(1).to(accumulator(rows.dtype)) for rows in (grad, q, k, v))
-    weights = edge_softmax({EDGE: dot(k, q, index, 0, 1, heads) * scale}, index, 1, count)
+    weights = edge_softmax({EDGE: gsddmm(k, q, index, 0, 1, heads) * scale}, index, 1, count)
     kept = _dropped(weights, index, seed, dropout)
-    shares = kept * dot(v, grad, index, 0, 1, heads)
-    to_scores = (shares - weights * gather(scatter(shares, None, index, EDGE, 1, count), index, 1)) * scale
-    to_q, to_k = scatter(k, to_scores, index, 0, 1, count), scatter(q, to_scores, index, 1, 0, count)
-    to_v = scatter(grad, kept, index, 1, 0, count)
+    shares = kept * gsddmm(v, grad, index, 0, 1, heads)
+    to_scores = (shares - weights * gather(gspmm(shares, None, index, EDGE, 1, count), index, 1)) * scale
+    to_q, to_k = gspmm(k, to_scores, index, 0, 1, count), gspmm(q, to_scores, index, 1, 0, count)
+    to_v = gspmm(grad, kept, index, 1, 0, count)
     return [found.view(like.shape).to(like.dtype) for found, like in zip((to_q, to_k, to_v), inputs)]
 
 
@@ -140,10 +141,10 @@ def _save(ctx: Any, inputs: Any, output: Tensor) -> None:
 def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     given = *ctx.saved_tensors, *ctx.numbers
     if torch.is_grad_enabled() or is_transformed() or (not is_traced(grad) and is_batched(grad)):
-        return *formula_gradients(lambda *own: _formula(*own, *given[3:]), given[:3], grad), *[None] * 4
+        return *formula_gradients(lambda *qkv: _formula(*qkv, *given[3:]), given[:3], grad), *[None] * 4
     return *attention_backward_op(grad, *given), *[None] * 4
 
 
 attention_op.register_fake(lambda q, k, v, *_: v.new_empty(v.shape))
-attention_backward_op.register_fake(lambda grad, *given: [each.new_empty(each.shape) for each in given[:3]])
+attention_backward_op.register_fake(lambda grad, *given: [tensor.new_empty(tensor.shape) for tensor in given[:3]])
 attention_op.register_autograd(_backward, setup_context=_save)

@@ -15,7 +15,7 @@ FLOATS = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
 _INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool)
 
 
-def is_ordinary(values: Any, ptr: Any) -> bool:
+def takes_fast_path(values: Any, ptr: Any) -> bool:
     """Whether this is an eager call that passes every check as it is. On a small batch, Python sets the time."""
     return (
         is_plain_eager(values)
@@ -46,8 +46,8 @@ def formula_gradients(formula: Callable[..., Tensor], inputs: Sequence[Any], gra
     create_graph = torch.is_grad_enabled()
     with torch.enable_grad():
         # Differentiating the inputs themselves would run their hooks again.
-        aliases: list[Any] = [each if each is None else each.view_as(each) for each in inputs]
-        wanted = [at for at, each in enumerate(aliases) if each is not None and each.requires_grad]
+        aliases: list[Any] = [tensor if tensor is None else tensor.view_as(tensor) for tensor in inputs]
+        wanted = [at for at, alias in enumerate(aliases) if alias is not None and alias.requires_grad]
         found = torch.autograd.grad(formula(*aliases), [aliases[at] for at in wanted], grad, create_graph=create_graph)
     return [found[wanted.index(at)] if at in wanted else None for at in range(len(inputs))]
 

@@ -84,10 +84,10 @@ class Derived(dict[Hashable, _Entry]):
     def fetch(self, name: Hashable, sources: Sequence[Any], compute: Callable[[], Tensor]) -> Tensor:
         """What `compute` makes of `sources`."""
         entry, versions = self.get(name), _versions(sources)
-        is_own = entry is not None and self.is_from(name, sources) and entry.version == version(entry.value)
+        is_unchanged = entry is not None and self.is_from(name, sources) and entry.version == version(entry.value)
         if (
             entry is not None
-            and is_own
+            and is_unchanged
             and versions is not None
             and entry.versions == versions
             and entry.scope is _scope(entry.value)
@@ -95,7 +95,9 @@ class Derived(dict[Hashable, _Entry]):
             return _ready(entry)
         with ordinary_tensors():  # it may later meet autograd
             value = compute()
-        if entry is not None and is_own and versions is None:  # a write to the one that was handed out must still show
+        if (
+            entry is not None and is_unchanged and versions is None
+        ):  # a write to the one that was handed out must still show
             value = (entry.value if _is_capturing(value) else _ready(entry)).copy_(value)
         self.keep(name, sources, value)
         return value
@@ -128,7 +130,7 @@ def derived_from(tensor: Tensor, name: Hashable, others: Sequence[Tensor], compu
     """
     if not is_plain_eager(tensor) or tensor.is_inference() or tensor.is_meta:
         return compute()
-    others = [derived_from(each, "renewed at each write", (), lambda: torch.empty(0)) for each in others]
+    others = [derived_from(other, "renewed at each write", (), lambda: torch.empty(0)) for other in others]
     if (key := id(tensor)) not in _of_tensors:
         weakref.finalize(tensor, _of_tensors.pop, key)
     else:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import atexit
 from collections.abc import Sequence
-from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -27,8 +26,6 @@ class LateErrors:
     a later call raises. What is left when the process ends is printed then.
     """
 
-    _in_use: ClassVar[list[tuple[LateErrors, torch.device]]] = []
-
     def __init__(self, messages: Sequence[str], kind: type[Exception] = BadGraph) -> None:
         self.messages, self.kind = messages, kind
         self._flags: dict[torch.device, tuple[Tensor, Tensor]] = {}  # on the device, and their copy on the host
@@ -37,32 +34,25 @@ class LateErrors:
         """int64, with -1 for no fault. It first raises for one of an earlier call."""
         if device not in self._flags:
             with ordinary_tensors():
-                own = torch.full((len(self.messages),), -1, device=device)
-                self._flags[device] = own, own if own.is_cpu else own.cpu().pin_memory()
-            self._in_use.append((self, device))
+                on_device = torch.full((len(self.messages),), -1, device=device)
+                self._flags[device] = on_device, on_device if on_device.is_cpu else on_device.cpu().pin_memory()
             atexit.register(self._raise, device)
         self._raise(device)
         return self._flags[device][0]
 
     def collect(self, device: torch.device) -> None:
         """Call this after the kernel."""
-        own, host = self._flags[device]
-        if own is host:
+        on_device, host = self._flags[device]
+        if on_device is host:
             self._raise(device)
         else:
-            host.copy_(own, non_blocking=True)
-
-    @classmethod
-    def raise_any(cls) -> None:
-        """Raise for a fault of any kernel that has reached the host by now."""
-        for errors, device in cls._in_use:
-            errors._raise(device)
+            host.copy_(on_device, non_blocking=True)
 
     def _raise(self, device: torch.device) -> None:
-        own, host = self._flags[device]
+        on_device, host = self._flags[device]
         for message, number in zip(self.messages, host.tolist()):
             if number >= 0:
-                host.copy_(own.fill_(-1))  # this waits, so no earlier copy can bring the fault back
-                when = "" if own is host else ", in an earlier call on the GPU"
+                host.copy_(on_device.fill_(-1))  # this waits, so no earlier copy can bring the fault back
+                when = "" if on_device is host else ", in an earlier call on the GPU"
                 text = message.replace("{count}", str(number)) + when
                 raise BadGraph(text, number) if self.kind is BadGraph else self.kind(text)

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from tdgraph import kernels
-from tdgraph.kernels.cells import owners
-from tdgraph.ops.recorded import as_operator, buffer, check_covered, device_kernel, fill, real_rows, verdict
+from tdgraph.kernels.cells import ptr_to_index
+from tdgraph.ops.recorded import as_operator, buffer, check_covered, device_kernel, fill, real_rows, size_and_fault
 from tdgraph.ops.search import as_points, padded_points, squared_lengths
 
 
@@ -23,7 +23,7 @@ def farthest_points(x: Tensor, ptr: Tensor, counts: Tensor, firsts: Tensor) -> T
     if kernel := kernels.eager_kernel("fps", x):
         kernel.farthest_points(x, ptr, offsets, firsts, out)
         return out
-    graph, rows = owners(ptr, len(x)), torch.arange(len(x), device=x.device)
+    graph, rows = ptr_to_index(ptr, len(x)), torch.arange(len(x), device=x.device)
     nearest, latest = x.new_full((len(x),), torch.inf), ptr[:-1] + firsts
     for step in range(int(counts.max())):
         out[offsets[:-1][counts > step] + step] = latest[counts > step]
@@ -47,7 +47,7 @@ def recorded_farthest_points(x: Tensor, ptr: Tensor, counts: Tensor, firsts: Ten
     return farthest_points(as_points(x, "x", ptr), ptr, *_within(ptr, counts, firsts))
 
 
-@as_operator("padded_farthest_points", lambda x, *rest: (buffer(x, rest[-1]), *verdict(x, 0)))
+@as_operator("padded_farthest_points", lambda x, *rest: (buffer(x, rest[-1]), *size_and_fault(x, 0)))
 def padded_farthest_points(
     x: Tensor, ptr: Tensor, counts: Tensor, firsts: Tensor, capacity: int
 ) -> tuple[Tensor, Tensor, Tensor]:
@@ -63,6 +63,6 @@ def padded_farthest_points(
     try:
         points = as_points(x[: real_rows(ptr, len(x))], "x", ptr)
     except ValueError:
-        return out, *verdict(x, None)
+        return out, *size_and_fault(x, None)
     fill(out, chosen := farthest_points(points, ptr, *_within(ptr, counts, firsts)), 0)
-    return out, *verdict(x, len(chosen))
+    return out, *size_and_fault(x, len(chosen))

@@ -17,7 +17,7 @@ from tdgraph.ops.checks import formula_gradients, is_first_derivative
 def head_scores(values: Tensor, *vectors: Tensor) -> tuple[Tensor, ...]:
     """values: [N, H * C], and vectors: [1, H, C] -> for each vector [N, H], its products with the rows in each head."""
     kernel = kernels.eager_kernel("head_scores", values)
-    if kernel and _fits(values, vectors) and kernel.suits(values, vectors[0].shape[2]):
+    if kernel and _fits(values, vectors) and kernel.can_run(values, vectors[0].shape[2]):
         return _apply(kernel, values, *vectors)
     scores = _formula(values, *vectors)
     return (scores,) if len(vectors) == 1 else scores.chunk(len(vectors), 1)

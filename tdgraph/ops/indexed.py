@@ -86,13 +86,13 @@ def narrowed(result: Tensor, src: Tensor, out: Tensor | None) -> Tensor:
     return result.to(src.dtype) if out is None else out.copy_(result)
 
 
-def total(src: Tensor, index: Tensor, dim: int, out: Tensor | None, size: int | None) -> Tensor:
+def scatter_sum(src: Tensor, index: Tensor, dim: int, out: Tensor | None, size: int | None) -> Tensor:
     """The sum of each group, added to `out`. `index` is aligned."""
     if out is None and (ptr := sorted_offsets(src, index, dim, size)) is not None:
         return segment_reduce(src, ptr, "sum")
     check_out(src, out)
     if (wide := wide_type(src)) is not src.dtype:
-        return narrowed(total(src.to(wide), index, dim, None if out is None else out.to(wide), size), src, out)
+        return narrowed(scatter_sum(src.to(wide), index, dim, None if out is None else out.to(wide), size), src, out)
     if out is None:
         out = src.new_zeros(result_shape(src, index, dim, None, size))
         if needs_plain_ops():
@@ -107,20 +107,22 @@ def counts(index: Tensor, src: Tensor, dim: int, size: int) -> Tensor:
     return zeros.scatter_add(dim, index, torch.ones_like(index, dtype=torch.int64))
 
 
-def mean(src: Tensor, index: Tensor, dim: int, out: Tensor | None, size: int | None, rounding: str) -> Tensor:
+def scatter_mean(src: Tensor, index: Tensor, dim: int, out: Tensor | None, size: int | None, rounding: str) -> Tensor:
     """`out` plus the sum, divided by the count. Integers are rounded by `rounding`."""
     if out is None and (ptr := sorted_offsets(src, index, dim, size)) is not None:
         return segment_reduce(src, ptr, "mean")
     check_out(src, out)
     if (wide := wide_type(src)) is not src.dtype:
-        return narrowed(mean(src.to(wide), index, dim, None if out is None else out.to(wide), size, rounding), src, out)
-    result = total(src, index, dim, out, size)
+        return narrowed(
+            scatter_mean(src.to(wide), index, dim, None if out is None else out.to(wide), size, rounding), src, out
+        )
+    result = scatter_sum(src, index, dim, out, size)
     count = counts(index, src, dim, result.shape[dim]).clamp(min=1)
     return result.div_(count, rounding_mode=None if result.is_floating_point() else rounding)
 
 
-def worst(dtype: torch.dtype, greatest: bool) -> float:
-    """The finite value that a search for the extreme starts from."""
+def initial_value(dtype: torch.dtype, greatest: bool) -> float:
+    """The finite value that a search for the maximum or minimum starts from."""
     limits = torch.finfo(dtype) if dtype.is_floating_point else torch.iinfo(dtype)
     return limits.min if greatest else limits.max
 
@@ -132,25 +134,25 @@ def gather(src: Tensor, dim: int, index: Tensor) -> Tensor:
     return (unwatched(src) if src.requires_grad else src).gather(dim, index)
 
 
-def extreme(
+def scatter_max_or_min(
     src: Tensor, index: Tensor, dim: int, out: Tensor | None, size: int | None, greatest: bool
 ) -> tuple[Tensor, Tensor]:
-    """Each group's extreme and its first place, which alone gets the gradient. NaN never wins.
+    """Each group's maximum or minimum, and its first position, which alone gets the gradient. NaN never wins.
 
     Where nothing beats `out`, the place is `src.shape[dim]` and the value is that of `out`, or 0 without one.
     """
     shape, rows = result_shape(src, index, dim, out, size), src.shape[dim]
-    start = src.new_full(shape, worst(src.dtype, greatest)) if out is None else out.detach().clone()
-    taken, arg = first_extreme(src, index, dim, start, greatest, takes_ties=out is None)
+    start = src.new_full(shape, initial_value(src.dtype, greatest)) if out is None else out.detach().clone()
+    taken, arg = arg_max_or_min(src, index, dim, start, greatest, takes_ties=out is None)
     if out is None:
         return taken.masked_fill(arg == rows, 0), arg
     return out.copy_(torch.where(arg == rows, out, taken)), arg
 
 
-def first_extreme(
+def arg_max_or_min(
     src: Tensor, index: Tensor, dim: int, start: Tensor, greatest: bool, takes_ties: bool = False
 ) -> tuple[Tensor, Tensor]:
-    """As `extreme`, with any value where nothing beats `start`, which it may overwrite.
+    """As `scatter_max_or_min`, with any value where nothing beats `start`, which it may overwrite.
 
     With `takes_ties`, an entry need only equal `start`.
     """
@@ -161,13 +163,13 @@ def first_extreme(
     kernel = vector is not None and kernels.eager_kernel("index", vector) and kernels.eager_kernel("index", fixed)
     if vector is not None and kernel and fits and src.dtype in _NUMBA_TYPES:
         x, best = (
-            each.movedim(dim, 0).reshape(each.shape[dim], math.prod(rest)).contiguous() for each in (fixed, start)
+            tensor.movedim(dim, 0).reshape(tensor.shape[dim], math.prod(rest)).contiguous() for tensor in (fixed, start)
         )
-        found = kernel.first_extreme(x.numpy(), vector.contiguous().numpy(), best.numpy(), greatest, takes_ties)
+        found = kernel.arg_max_or_min(x.numpy(), vector.contiguous().numpy(), best.numpy(), greatest, takes_ties)
         arg = torch.from_numpy(found).view(shape[dim], *rest).movedim(0, dim).contiguous()
     else:
         index = index.expand_as(src)
-        clean = fixed.masked_fill(fixed != fixed, worst(src.dtype, greatest))
+        clean = fixed.masked_fill(fixed != fixed, initial_value(src.dtype, greatest))
         best = start.scatter_reduce(dim, index, clean, "amax" if greatest else "amin")
         hits = fixed == best.gather(dim, index)
         hits = hits if takes_ties else hits & (best != start).gather(dim, index)

@@ -11,10 +11,10 @@ from torch import Tensor
 
 from tdgraph import kernels
 from tdgraph.internals.torch import is_traced
-from tdgraph.kernels.cells import owners
+from tdgraph.kernels.cells import ptr_to_index
 from tdgraph.kernels.statistics import check_offsets
 from tdgraph.ops.errors import BadGraph, LateErrors
-from tdgraph.ops.recorded import as_operator, buffer, device_kernel, fill, is_recorded, real_rows, verdict
+from tdgraph.ops.recorded import as_operator, buffer, device_kernel, fill, is_recorded, real_rows, size_and_fault
 from tdgraph.ops.search import as_points, expand_runs, nearest_edges, search, squared_lengths
 
 MAX_IMAGES = 100_000  # of one atom, that may lie within the cutoff of another
@@ -121,17 +121,17 @@ def _lattice(pos: Tensor, cutoff: float, cell: Tensor, pbc: Tensor, ptr: Tensor)
     for message, faults in ((_SINGULAR, is_singular), (_TOO_MANY, ((2 * reach).floor() + 1).prod(1) > MAX_IMAGES)):
         if (faults & has_atoms).any():
             raise BadGraph(message, int((faults & has_atoms).nonzero()[0]))
-    graph = owners(ptr, len(pos))
+    graph = ptr_to_index(ptr, len(pos))
     duals = (inverse @ cell).mT
     return Lattice(cell, reach, pos @ duals[0] if len(cell) == 1 else _times(pos, duals, graph), graph)
 
 
 def _times(rows: Tensor, matrices: Tensor, graph: Tensor | None) -> Tensor:
     """Each of `rows` [n, 3] @ its graph's matrix. Autocast leaves it exact."""
-    own = (
+    by_row = (
         matrices if graph is None or (not is_recorded(rows) and len(matrices) == 1) else matrices.index_select(0, graph)
     )
-    return rows[:, :1] * own[:, 0] + rows[:, 1:2] * own[:, 1] + rows[:, 2:] * own[:, 2]
+    return rows[:, :1] * by_row[:, 0] + rows[:, 1:2] * by_row[:, 1] + rows[:, 2:] * by_row[:, 2]
 
 
 @torch.compiler.disable
@@ -240,7 +240,8 @@ def recorded_periodic_edges(
 
 
 @as_operator(
-    "padded_periodic_edges", lambda pos, *rest: (buffer(pos, 2, rest[-1]), buffer(pos, rest[-1], 3), *verdict(pos, 0))
+    "padded_periodic_edges",
+    lambda pos, *rest: (buffer(pos, 2, rest[-1]), buffer(pos, rest[-1], 3), *size_and_fault(pos, 0)),
 )
 def padded_periodic_edges(
     pos: Tensor, cutoff: float, cell: Tensor, pbc: Tensor, ptr: Tensor, cap: int, capacity: int
@@ -248,7 +249,7 @@ def padded_periodic_edges(
     """The index and the shifts. The atoms past the last offset are padding, and so are the systems without atoms."""
     if kernel := device_kernel("periodic", pos):
         if not (len(pos) and len(cell)):
-            return ptr.new_zeros(2, capacity), ptr.new_zeros(capacity, 3), *verdict(pos, 0)
+            return ptr.new_zeros(2, capacity), ptr.new_zeros(capacity, 3), *size_and_fault(pos, 0)
         flags = ptr.new_full((len(_LATE.messages),), -1)
         index, shifts, _, ends = kernel.search(pos, cell, pbc, ptr, *_limits(cutoff, cap), capacity, flags, True)
         return index, shifts, ends[-1].clone(), (flags[: kernel.OVERFLOW.value] >= 0).any().long()
@@ -256,10 +257,10 @@ def padded_periodic_edges(
     try:
         index, shifts = _edges(pos[: real_rows(ptr, len(pos))], cutoff, cell, pbc, ptr, cap, out)
     except ValueError:
-        return out[0].zero_(), out[1].zero_(), *verdict(pos, None)
+        return out[0].zero_(), out[1].zero_(), *size_and_fault(pos, None)
     fill(out[0], index, 1)
     fill(out[1], shifts, 0)
-    return *out, *verdict(pos, len(shifts))
+    return *out, *size_and_fault(pos, len(shifts))
 
 
 def edge_vectors(

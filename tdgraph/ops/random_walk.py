@@ -7,12 +7,12 @@ both directions. So the walks in a large graph look only at those nodes.
 from __future__ import annotations
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from tdgraph import kernels
 from tdgraph.ops.checks import needs_grad
 from tdgraph.ops.coalesce import sort_pairs
+from tdgraph.ops.grouping import index_to_ptr
 from tdgraph.ops.search import expand_runs
 from tdgraph.ops.segments import Segments, host_offsets
 
@@ -21,28 +21,24 @@ WHOLE = 256  # the nodes of a graph up to which finding the near ones costs more
 EDGES = 1 << 20  # that the formula holds at once, unless one block needs more
 
 
-def return_probabilities(index: Tensor, chance: Tensor, nodes: Segments, steps: int) -> Tensor:
+def return_probabilities(index: Tensor, probability: Tensor, nodes: Segments, steps: int) -> Tensor:
     """[N, steps]: how likely a walk is back at its start after each step.
 
     Args:
         index: int64 [2, E], in any order, with no edge between two segments.
-        chance: float32 [E], that a walk at the first end of the edge takes it.
+        probability: float32 [E], that a walk at the first end of the edge takes it.
     """
     order = sort_pairs(index, nodes.total, nodes.total)[0]
-    edges = _offsets(index[0], nodes.total), index[1].index_select(0, order), chance.index_select(0, order)
+    edges = index_to_ptr(index[0], nodes.total), index[1].index_select(0, order), probability.index_select(0, order)
     links = edges[:2]
     if nodes.max_length > WHOLE:
         both = torch.cat([index, index.flip(0)], 1)
         order, runs = sort_pairs(both, nodes.total, nodes.total)
         both = both[:, order[runs[:-1]]]
-        links = _offsets(both[0], nodes.total), both[1]
-    if not needs_grad(chance) and (kernel := kernels.eager_kernel("random_walk", chance)):
+        links = index_to_ptr(both[0], nodes.total), both[1]
+    if not needs_grad(probability) and (kernel := kernels.eager_kernel("random_walk", probability)):
         return kernel.return_probabilities(edges, links, host_offsets(nodes), WHOLE, steps)
     return _formula(edges, links, nodes, steps, (nodes.position % WALKS == 0).nonzero()[:, 0])
-
-
-def _offsets(row: Tensor, size: int) -> Tensor:
-    return F.pad(row.bincount(minlength=size).cumsum(0), (1, 0))
 
 
 def _formula(
@@ -52,7 +48,7 @@ def _formula(
 
     Each block walks on its own copy of the nodes near it. The key of a copy is `block * N + node`.
     """
-    size, (ptr, col, chance) = max(nodes.total, 1), edges
+    size, (ptr, col, probability) = max(nodes.total, 1), edges
     lows = firsts - nodes.position[firsts]
     highs = lows + nodes.lengths[nodes.index[firsts]]
     block, node = expand_runs(firsts, highs.minimum(firsts + WALKS))
@@ -72,8 +68,8 @@ def _formula(
     source, edge = expand_runs(ptr[node], ptr[node + 1])
     wanted = (keys - node)[source] + col[edge]
     target = torch.searchsorted(keys, wanted).clamp(max=len(keys) - 1)
-    weight = (chance[edge] * (keys[target] == wanted))[:, None]
-    start, state, found = torch.searchsorted(keys, start_keys), chance.new_zeros(len(keys), WALKS), []
+    weight = (probability[edge] * (keys[target] == wanted))[:, None]
+    start, state, found = torch.searchsorted(keys, start_keys), probability.new_zeros(len(keys), WALKS), []
     state[start, lane] = 1
     for _ in range(steps):
         state = torch.zeros_like(state).index_add_(0, source, state[target] * weight)

@@ -76,6 +76,6 @@ def fill(out: Tensor, found: Tensor, dim: int) -> None:
     out.narrow(dim, count, out.shape[dim] - count).zero_()
 
 
-def verdict(like: Tensor, count: int | None) -> tuple[Tensor, Tensor]:
+def size_and_fault(like: Tensor, count: int | None) -> tuple[Tensor, Tensor]:
     """The true size and the fault, both int64 []. A `count` of None stands for a fault."""
     return like.new_full((), count or 0, dtype=torch.int64), like.new_full((), int(count is None), dtype=torch.int64)

@@ -17,7 +17,7 @@ from torch import Tensor
 from tdgraph import kernels
 from tdgraph.internals.torch import bare_apply, is_batched, is_traced, is_transformed, needs_plain_ops
 from tdgraph.kernels.statistics import accumulator, kept_stats
-from tdgraph.ops.checks import FLOATS, as_matrix, as_segments, is_first_derivative, is_ordinary, needs_grad
+from tdgraph.ops.checks import FLOATS, as_matrix, as_segments, is_first_derivative, needs_grad, takes_fast_path
 from tdgraph.ops.rows import OffsetRows, Rows, TorchRows, exponentials, inside, lengths
 from tdgraph.ops.tracing import fx_leaf
 
@@ -49,7 +49,7 @@ def segment_reduce(values: Tensor, ptr: Tensor, reduce: str | Sequence[str] = "s
         >>> segment_reduce(values, ptr, ("mean", "max"))
         (tensor([2., 5.]), tensor([3., 5.]))
     """
-    if type(reduce) is str and is_ordinary(values, ptr):
+    if type(reduce) is str and takes_fast_path(values, ptr):
         kernel = kernels.kernel_for("reduce", values)
         if kernel is not None and reduce in kernel.VARIANTS:
             if not (values.requires_grad and torch.is_grad_enabled()):
@@ -78,7 +78,9 @@ def reduction_names(reduce: str | Sequence[str]) -> tuple[str, ...]:
 
 
 def _shaped(results: Sequence[Tensor], values: Tensor) -> Sequence[Tensor]:
-    return results if values.dim() == 2 else [each.reshape((each.shape[0], *values.shape[1:])) for each in results]
+    return (
+        results if values.dim() == 2 else [result.reshape((result.shape[0], *values.shape[1:])) for result in results]
+    )
 
 
 def _reduce_floats(x: Tensor, ptr: Tensor, names: tuple[str, ...]) -> Sequence[Tensor]:
@@ -108,12 +110,12 @@ def _mean(x: Tensor, rows: Rows) -> Tensor:
     return rows.total(x) / lengths(rows).clamp(min=1)
 
 
-def _extreme(x: Tensor, rows: Rows, name: str) -> Tensor:
+def _max_or_min(x: Tensor, rows: Rows, name: str) -> Tensor:
     if not x.is_floating_point():
-        return rows.extreme(x, name)
+        return rows.max_or_min(x, name)
     x = inside(x, rows)
     fixed = x.detach()
-    value = rows.extreme(fixed, name)
+    value = rows.max_or_min(fixed, name)
     hits = (fixed == rows.expand(value)) | fixed.isnan()
     # Adds nothing to `value`, and carries the gradient to the tied rows in equal shares.
     carrier = torch.where(hits, x - fixed.nan_to_num(0, 0, 0), 0)
@@ -122,7 +124,7 @@ def _extreme(x: Tensor, rows: Rows, name: str) -> Tensor:
 
 def _var(x: Tensor, rows: Rows) -> Tensor:
     x = inside(x, rows)
-    x = x - rows.expand(rows.extreme(x.detach(), "max"))  # exact for values that lie close together
+    x = x - rows.expand(rows.max_or_min(x.detach(), "max"))  # exact for values that lie close together
     return _mean((x - rows.expand(_mean(x, rows))).square(), rows)
 
 
@@ -157,8 +159,8 @@ def _prod(x: Tensor, rows: Rows) -> Tensor:
 FORMULAS: dict[str, Callable[[Tensor, Rows], Tensor]] = {
     "sum": lambda x, rows: rows.total(x),
     "mean": _mean,
-    "max": lambda x, rows: _extreme(x, rows, "max"),
-    "min": lambda x, rows: _extreme(x, rows, "min"),
+    "max": lambda x, rows: _max_or_min(x, rows, "max"),
+    "min": lambda x, rows: _max_or_min(x, rows, "min"),
     "var": _var,
     "std": _std,
     "logsumexp": _logsumexp,
@@ -195,7 +197,7 @@ class KernelRows:
     def total(self, x: Tensor) -> Tensor:
         return _on_kernel(x, self.ptr, ("sum",))[0]
 
-    def extreme(self, x: Tensor, name: str) -> Tensor:
+    def max_or_min(self, x: Tensor, name: str) -> Tensor:
         return _on_kernel(x, self.ptr, (name,))[0]
 
     def expand(self, values: Tensor) -> Tensor:

@@ -9,11 +9,11 @@ from torch import Tensor
 
 from tdgraph.internals.torch import assert_on_device, is_traced
 from tdgraph.kernels.statistics import check_offsets
-from tdgraph.ops.tracing import owners
+from tdgraph.ops.tracing import ptr_to_index
 
 
 class Rows(Protocol):
-    """Segments of [N, F] values. `total` and `expand` have derivatives of any order; `extreme` needs none."""
+    """Segments of [N, F] values. `total` and `expand` have derivatives of any order; `max_or_min` needs none."""
 
     @property
     def ptr(self) -> Tensor: ...
@@ -22,7 +22,7 @@ class Rows(Protocol):
         """[N]: the segment of each row, or B for one outside them all."""
 
     def total(self, x: Tensor) -> Tensor: ...
-    def extreme(self, x: Tensor, name: str) -> Tensor: ...
+    def max_or_min(self, x: Tensor, name: str) -> Tensor: ...
     def expand(self, values: Tensor) -> Tensor: ...
 
 
@@ -41,7 +41,7 @@ def inside(x: Tensor, rows: Rows) -> Tensor:
 def exponentials(x: Tensor, rows: Rows) -> tuple[Tensor, Tensor, Tensor]:
     """Each segment's maximum; the exponentials of `x` less that; and their sums, with 1 for an empty segment."""
     x = inside(x, rows)
-    top = rows.extreme(x.detach(), "max").nan_to_num(0, 0, 0)
+    top = rows.max_or_min(x.detach(), "max").nan_to_num(0, 0, 0)
     weights = (x - rows.expand(top)).exp()
     return top, weights, rows.total(weights) + (lengths(rows) == 0)
 
@@ -74,7 +74,7 @@ class TorchRows:
             return start.index_put((self.index,), x, accumulate=True)[:-1]
         return start.scatter_add(0, self.index[:, None].expand_as(x), x)[:-1]
 
-    def extreme(self, x: Tensor, name: str) -> Tensor:
+    def max_or_min(self, x: Tensor, name: str) -> Tensor:
         """[N, F] -> [B, F]: "max" or "min", with 0 for an empty segment."""
         index = self.index[:, None].expand_as(x)
         start = x.new_zeros((self.count + 1, x.shape[1]))
@@ -101,7 +101,7 @@ class IndexRows:
     def total(self, x: Tensor) -> Tensor:
         return x.new_zeros((self.count, x.shape[1])).scatter_add(0, self.index[:, None].expand_as(x), x)
 
-    def extreme(self, x: Tensor, name: str) -> Tensor:
+    def max_or_min(self, x: Tensor, name: str) -> Tensor:
         index = self.index[:, None].expand_as(x)
         # ONNX has no `include_self=False`, so each group starts from any one of its rows.
         return x.new_zeros((self.count, x.shape[1])).scatter(0, index, x).scatter_reduce(0, index, x, "a" + name)
@@ -114,14 +114,14 @@ class OffsetRows:
     """For a tracer: the segments `ptr`. Rows outside them all belong to a spare group that is dropped."""
 
     def __init__(self, ptr: Tensor, rows: int) -> None:
-        self.ptr, self._groups = ptr, IndexRows(owners(ptr, rows), ptr.shape[0])
+        self.ptr, self._groups = ptr, IndexRows(ptr_to_index(ptr, rows), ptr.shape[0])
         self.index = self._groups.index
 
     def total(self, x: Tensor) -> Tensor:
         return self._groups.total(x)[:-1]
 
-    def extreme(self, x: Tensor, name: str) -> Tensor:
-        return self._groups.extreme(x, name)[:-1]
+    def max_or_min(self, x: Tensor, name: str) -> Tensor:
+        return self._groups.max_or_min(x, name)[:-1]
 
     def expand(self, values: Tensor) -> Tensor:
         return self._groups.expand(torch.cat([values, values.new_zeros((1, values.shape[1]))]))

@@ -11,7 +11,7 @@ from torch import Tensor
 from tdgraph import kernels
 from tdgraph.kernels.cells import FARTHEST, Candidates, candidates
 from tdgraph.ops.errors import BadGraph
-from tdgraph.ops.recorded import as_operator, buffer, check_covered, device_kernel, fill, real_rows, verdict
+from tdgraph.ops.recorded import as_operator, buffer, check_covered, device_kernel, fill, real_rows, size_and_fault
 
 PAIRS = 1 << 22  # the coordinates of candidates that the formula holds at once
 
@@ -58,8 +58,8 @@ def search(
         return result
     near = candidates(x, y, ptr_x, ptr_y, cutoff)
     chunk = (near.stops - near.starts).sum(1).cumsum(0) // max(PAIRS // x.shape[1], 1)
-    cuts = [0, *(int(each) + 1 for each in chunk.diff().nonzero()), len(y)]
-    parts = [_among(x, y, near, slice(*each), cutoff, cap, skip_self) for each in itertools.pairwise(cuts)]
+    cuts = [0, *(int(last) + 1 for last in chunk.diff().nonzero()), len(y)]
+    parts = [_among(x, y, near, slice(*bounds), cutoff, cap, skip_self) for bounds in itertools.pairwise(cuts)]
     return torch.cat([index for index, _ in parts], 1), any(is_capped for _, is_capped in parts)
 
 
@@ -125,7 +125,7 @@ def padded_points(x: Tensor, ptr: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     return points, safe, torch.cat([is_far, safe[:1] > 0, safe != ptr, safe[1:] < safe[:-1]]).any()
 
 
-@as_operator("padded_search", lambda x, *rest: (buffer(x, 2, rest[-1]), *verdict(x, 0)))
+@as_operator("padded_search", lambda x, *rest: (buffer(x, 2, rest[-1]), *size_and_fault(x, 0)))
 def padded_search(
     x: Tensor, y: Tensor | None, ptr_x: Tensor, ptr_y: Tensor, cutoff: float, cap: int, skip_self: bool, capacity: int
 ) -> tuple[Tensor, Tensor, Tensor]:
@@ -140,6 +140,6 @@ def padded_search(
     try:
         index = _search_real_rows(x, y, ptr_x, ptr_y, cutoff, cap, skip_self, out)
     except ValueError:
-        return out.zero_(), *verdict(x, None)
+        return out.zero_(), *size_and_fault(x, None)
     fill(out, index, 1)
-    return out, *verdict(x, index.shape[1])
+    return out, *size_and_fault(x, index.shape[1])

@@ -121,11 +121,11 @@ class Segments:
             given, self._given = self._given, None
             self._derived.keep("index", (self._host,), given)
             return given
-        return self._derived.fetch("index", (self._host,), self._owners)
+        return self._derived.fetch("index", (self._host,), self._compute_index)
 
-    def _owners(self) -> Tensor:
+    def _compute_index(self) -> Tensor:
         if self.ptr.is_cpu:
-            return torch.from_numpy(kernels.on_host("index").owners(self._host))
+            return torch.from_numpy(kernels.on_host("index").ptr_to_index(self._host))
         return torch.repeat_interleave(self.lengths, output_size=self.total)
 
     @property
@@ -189,21 +189,21 @@ def host_lengths(segments: Segments) -> np.ndarray:
     return segments._host[1:] - segments._host[:-1]
 
 
-def owners_for_good(segments: Segments) -> Tensor:
+def uncached_index(segments: Segments) -> Tensor:
     """`segments.index`, for a caller that is done with `segments`, so that nothing need be kept."""
     return segments.index if segments._given is None else segments._given
 
 
 def index_buffer(segments: Segments) -> Tensor:
     """The memory of `segments.index`, for a kernel to overwrite."""
-    index = segments._given = owners_for_good(segments)
+    index = segments._given = uncached_index(segments)
     mark_written(index)
     return index
 
 
 def refill(segments: Segments, other: Segments, numbered: bool) -> None:
     """Make `segments` equal `other`, which has the same total, in the same memory. If `numbered`, `index` too."""
-    if numbered and (index := index_buffer(segments)) is not owners_for_good(other):
+    if numbered and (index := index_buffer(segments)) is not uncached_index(other):
         index.copy_(other.index)
     segments.ptr.copy_(other.ptr)
     segments._host, segments._version = other._host, version(segments.ptr)

@@ -10,7 +10,7 @@ from torch import Tensor
 from tdgraph import kernels
 from tdgraph.internals.torch import bare_apply, is_traced, needs_plain_ops
 from tdgraph.kernels.statistics import accumulator
-from tdgraph.ops.checks import FLOATS, as_matrix, as_segments, is_ordinary, needs_grad
+from tdgraph.ops.checks import FLOATS, as_matrix, as_segments, needs_grad, takes_fast_path
 from tdgraph.ops.reduce import backward_rows, rows_for
 from tdgraph.ops.rows import OffsetRows, Rows, exponentials
 from tdgraph.ops.tracing import fx_leaf
@@ -33,7 +33,7 @@ def segment_softmax(values: Tensor, ptr: Tensor) -> Tensor:
         >>> segment_softmax(torch.tensor([1.0, 1.0, 5.0]), ptr=torch.tensor([0, 2, 3]))
         tensor([0.5000, 0.5000, 1.0000])
     """
-    if is_ordinary(values, ptr) and (kernel := kernels.kernel_for("softmax", values)) is not None:
+    if takes_fast_path(values, ptr) and (kernel := kernels.kernel_for("softmax", values)) is not None:
         return _eager(values, ptr, kernel)
     x, ptr = as_segments(values, ptr)
     if needs_plain_ops():

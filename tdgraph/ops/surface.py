@@ -19,7 +19,7 @@ def _kernel(pos: Tensor) -> Any:
 
 def sides(pos: Tensor, corners: Tensor) -> tuple[Tensor, Tensor]:
     """From each face's first corner to the other two."""
-    origin, one, other = (pos.index_select(0, each) for each in corners)
+    origin, one, other = (pos.index_select(0, corner) for corner in corners)
     return one - origin, other - origin
 
 

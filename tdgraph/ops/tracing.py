@@ -56,7 +56,7 @@ def group_count(index: Tensor, size: Any) -> Any:
     return greatest(index + 1) if size is None else as_size(size)
 
 
-def owners(ptr: Tensor, rows: int) -> Tensor:
+def ptr_to_index(ptr: Tensor, rows: int) -> Tensor:
     """ptr: [..., B + 1] -> [..., rows]: the segment of each row, and B for those outside all."""
     ptr = ptr.long()
     if ptr.is_cpu:  # an offset that decreases is put out of range, so that the scatter refuses it

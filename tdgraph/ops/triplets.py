@@ -7,7 +7,8 @@ from torch import Tensor
 
 from tdgraph import kernels
 from tdgraph.ops.coalesce import sort_pairs
-from tdgraph.ops.recorded import as_operator, buffer, device_kernel, fill, is_recorded, verdict
+from tdgraph.ops.grouping import index_to_ptr
+from tdgraph.ops.recorded import as_operator, buffer, device_kernel, fill, is_recorded, size_and_fault
 from tdgraph.ops.search import expand_runs
 
 
@@ -48,7 +49,7 @@ def _paths(index: Tensor, shifts: Tensor | None, num_nodes: int, out: Tensor | N
     shifts = index.new_empty(index.shape[1], 0) if shifts is None else shifts
     row, col = index
     order = sort_pairs(index.flip(0), num_nodes, num_nodes)[0]
-    ptr = torch.nn.functional.pad(col.bincount(minlength=num_nodes).cumsum(0), (1, 0))
+    ptr = index_to_ptr(col, num_nodes)
     if len(row) and (kernel := kernels.eager_kernel("triplets", index)):
         return kernel.triplets(index, shifts, order, ptr, out)
     ji, place = expand_runs(ptr[row], ptr[row + 1])
@@ -63,7 +64,7 @@ def recorded_triplets(index: Tensor, shifts: Tensor | None, num_nodes: int) -> T
     return _paths(index.contiguous(), None if shifts is None else shifts.contiguous(), num_nodes)
 
 
-@as_operator("padded_triplets", lambda index, *rest: (buffer(index, 5, rest[-1]), *verdict(index, 0)))
+@as_operator("padded_triplets", lambda index, *rest: (buffer(index, 5, rest[-1]), *size_and_fault(index, 0)))
 def padded_triplets(
     index: Tensor, shifts: Tensor | None, edges: Tensor, nodes: Tensor, rows: int, capacity: int
 ) -> tuple[Tensor, Tensor, Tensor]:
@@ -82,6 +83,6 @@ def padded_triplets(
     try:
         paths = _paths(index[:, real].contiguous(), shifts, min(max(int(nodes), 0), rows) if real.stop else 0, out)
     except ValueError:
-        return out.zero_(), *verdict(index, None)
+        return out.zero_(), *size_and_fault(index, None)
     fill(out, paths, 1)
-    return out, *verdict(index, paths.shape[1])
+    return out, *size_and_fault(index, paths.shape[1])

@@ -1,8 +1,9 @@
 """Compile what the Triton launchers would launch, for a GPU that need not be there.
 
-    python tests/kernels/compile_triton.py 90
+    python tests/kernels/compile_triton.py 80 90
 
-prints one JSON line a launch, with the kernel's hash, its registers, its spills and the widths of its loads in bits.
+prints one JSON line for each architecture and launch, with the kernel's hash, its registers, its spills and the widths
+of its loads in bits.
 """
 
 import functools
@@ -23,11 +24,14 @@ from tdgraph.kernels import statistics as stats
 
 
 class AbsentGpu:
+    def __init__(self, architecture):
+        self.architecture = architecture
+
     def get_current_target(self):
-        return GPUTarget("cuda", int(sys.argv[1]), 32)
+        return GPUTarget("cuda", self.architecture, 32)
 
     def get_current_device(self):
-        return 0
+        return self.architecture  # Triton remembers a target for each device
 
     def get_current_stream(self, device):
         return 0
@@ -42,6 +46,7 @@ def describe(compiled):
     ptx = compiled.asm["ptx"]
     loads = re.findall(r"ld\.global(?:\.\w+)*?(?:\.v(\d))?\.[bfus](\d+)\s", ptx)
     return {
+        "architecture": int(re.search(r"\.target sm_(\d+)", ptx)[1]),
         "hash": compiled.hash,
         "registers": int(re.search(r"REG:(\d+)", usage)[1]),
         "spilled": int(re.search(r"STACK:(\d+)", usage)[1]),
@@ -52,8 +57,10 @@ def describe(compiled):
 
 def compile_instead(kernel, grid):
     def launch(*args, **kwargs):
-        compiled = kernel.run(*args, grid=grid, warmup=True, **kwargs)
-        print(json.dumps({"kernel": kernel.__name__, **case, **describe(compiled)}), flush=True)
+        for architecture in sys.argv[1:]:
+            driver.set_active(AbsentGpu(int(architecture)))
+            compiled = kernel.run(*args, grid=grid, warmup=True, **kwargs)
+            print(json.dumps({"kernel": kernel.__name__, **case, **describe(compiled)}), flush=True)
 
     return launch
 
@@ -81,8 +88,8 @@ def compile_messages():
         (x[:, :1], None, 0, "min", edges.Gate()),
         (x, x[:, :1], edges.EDGE, "sum", equal),
     ]:
-        kernels.scatter(values, weight, index, 0, target, 9, reduce, gate, index.unbind(), index[0])
-    kernels.dot(x, x, index, edges.EDGE, 1, 4, positive, index[0])
+        kernels.gspmm(values, weight, index, 0, target, 9, reduce, gate, index.unbind(), index[0])
+    kernels.gsddmm(x, x, index, edges.EDGE, 1, 4, positive, index[0])
     for q in (x.view(9, 4, 16), x.view(9, 1, 64).bfloat16()):
         load("triton", "attention").forward(q, q, q, index[0], index[0, 0], 0.1, 0.5)
         load("triton", "attention").backward(q, q, q, q, index[0], index[0, 0], 0.1, 0.5)
@@ -101,7 +108,6 @@ def compile_padded():
 
 
 if __name__ == "__main__":
-    driver.set_active(AbsentGpu())
     JITFunction.__getitem__ = compile_instead
     from tdgraph.kernels.cuda import reduce as segments
 
@@ -114,11 +120,11 @@ if __name__ == "__main__":
     for job, width, dtype in cases:
         case = {"job": job, "width": width, "dtype": str(dtype)}
         x, ptr = torch.zeros(1000, width, dtype=dtype), torch.tensor([0, 1000])
-        found = segments.measure(x, ptr, jobs[job], x)
+        found = segments.reduce_stats(x, ptr, jobs[job], x)
         grads = {
             stat: value for stat, value in found.items() if stat not in (stats.MAX_TIES, stats.MIN_TIES, stats.ZEROS)
         }
-        segments.spread(x, ptr, found, grads, x.shape, dtype, x)
+        segments.broadcast_grads(x, ptr, found, grads, x.shape, dtype, x)
 
     case = {"job": "neighbours", "width": None}
     compile_neighbour_search()

@@ -30,8 +30,8 @@ def pooled(seed=0):
     results = (*ops.segment_reduce(x, ptr, ("sum", "max", "var", "logsumexp")), ops.segment_softmax(x, ptr))
     even = torch.tensor([5, 5, *range(9, 8900, 290), 8990, 8990])
     results += (*(ops.segment_reduce(x, even, name) for name in ("mean", "min")), ops.segment_softmax(x, even))
-    gradient = torch.autograd.grad(results, x, [each.detach() for each in results])
-    return [each.detach().numpy().tobytes() for each in (*results, *gradient)]
+    gradient = torch.autograd.grad(results, x, [result.detach() for result in results])
+    return [tensor.detach().numpy().tobytes() for tensor in (*results, *gradient)]
 
 
 @pytest.fixture

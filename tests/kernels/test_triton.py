@@ -29,37 +29,41 @@ triton = pytest.importorskip("triton")
 SOURCES = sorted((Path(ops.__file__).parents[1] / "kernels" / "cuda").glob("[a-z]*.py"))
 
 
-def compiled_for(architecture):
+def compiled_for(*architectures):
     env = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     script = Path(__file__).with_name("compile_triton.py")
-    done = subprocess.run([sys.executable, script, str(architecture)], env=env, capture_output=True, text=True)
+    done = subprocess.run([sys.executable, script, *map(str, architectures)], env=env, capture_output=True, text=True)
     assert not done.returncode, done.stderr
     return [json.loads(line) for line in done.stdout.splitlines()]
 
 
-@pytest.mark.parametrize("architecture", [80, 90])
-def test_every_kernel_compiles_well(architecture):
-    compiled = compiled_for(architecture)
+def test_every_kernel_compiles_well():
+    compiled = compiled_for(80, 90)
+    for architecture in (80, 90):
+        assert_compiled_well([launch for launch in compiled if launch["architecture"] == architecture])
+
+
+def assert_compiled_well(compiled):
     launched = {
         line[4:].split("(")[0] for path in SOURCES for line in path.read_text().splitlines() if "_kernel(" in line
     }
-    assert {each["kernel"] for each in compiled} == launched
-    for each in compiled:
+    assert {launch["kernel"] for launch in compiled} == launched
+    for launch in compiled:
         # With all seven reductions at once, sm_80 spills two registers.
-        assert not each["atomics"] and each["spilled"] <= (16 if each["job"] == "all" else 0), each
+        assert not launch["atomics"] and launch["spilled"] <= (16 if launch["job"] == "all" else 0), launch
     for width in (1, 3, 64, 256):
-        assert any(128 in each["loads"] for each in compiled if each["width"] == width and each["job"] == "sum")
+        assert any(128 in launch["loads"] for launch in compiled if launch["width"] == width and launch["job"] == "sum")
     assert_widths_of_one_alignment_share_their_kernels(compiled)
 
 
 def assert_widths_of_one_alignment_share_their_kernels(compiled):
     hashes = collections.defaultdict(set)
-    for each in compiled:
-        if each["job"] == "sum" and each["width"] >= 64:
-            alignment = math.gcd(each["width"], 4)
-            hashes[each["kernel"], alignment].add(each["hash"])
-            assert alignment < 4 or 128 in each["loads"], each
-    assert [len(each) for each in hashes.values()] == [1] * 9  # three kernels, three alignments
+    for launch in compiled:
+        if launch["job"] == "sum" and launch["width"] >= 64:
+            alignment = math.gcd(launch["width"], 4)
+            hashes[launch["kernel"], alignment].add(launch["hash"])
+            assert alignment < 4 or 128 in launch["loads"], launch
+    assert [len(distinct) for distinct in hashes.values()] == [1] * 9  # three kernels, three alignments
 
 
 @pytest.mark.parametrize("path", SOURCES, ids=lambda path: path.stem)
@@ -70,7 +74,7 @@ def test_kernels_name_nothing_from_typing(path):
 
 def everything(x, ptr):
     results = (*ops.segment_reduce(x, ptr, ("sum", "max", "std")), ops.segment_softmax(x, ptr))
-    return (*results, *torch.autograd.grad(results, x, [each.detach() for each in results]))
+    return (*results, *torch.autograd.grad(results, x, [result.detach() for result in results]))
 
 
 def skewed(width):
@@ -100,12 +104,12 @@ def grids(launches):
 @pytest.mark.parametrize("width", [16 * 65_535 + 1, 64 * 65_535 + 1, 2**31 + 4])
 def test_the_grids_of_wide_rows_fit_cuda(monkeypatch, width):
     segments = kernels.load("triton", "reduce")
-    launches = [recorded(monkeypatch, segments, f"{name}_kernel") for name in ("reduce", "merge", "spread")]
+    launches = [recorded(monkeypatch, segments, f"{name}_kernel") for name in ("reduce", "merge", "broadcast")]
     x, ptr = torch.empty(300, width, device="meta"), torch.tensor([0, 300], device="meta")
-    segments.spread(x, ptr, {}, segments.measure(x, ptr, [statistics.SUM]), x.shape, x.dtype)
-    for each in launches:
-        ((_, *across),) = grids(each)
-        shape = each.return_value.call_args.kwargs
+    segments.broadcast_grads(x, ptr, {}, segments.reduce_stats(x, ptr, [statistics.SUM]), x.shape, x.dtype)
+    for kernel in launches:
+        ((_, *across),) = grids(kernel)
+        shape = kernel.return_value.call_args.kwargs
         assert max(across) <= 65_535 and math.prod(across) * shape["C"] >= width
         assert shape["units"] * shape["UNIT"] == width and (shape["units"] >= 2**31) == (width >= 2**31)
 
@@ -164,7 +168,7 @@ def backends_and_warnings():
     with FakeTensorMode(), warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         chosen = {kernels.backend_for(torch.empty(3, device="cuda")) for _ in range(3)}
-    return chosen, [str(each.message) for each in caught if "Triton" in str(each.message)]
+    return chosen, [str(warning.message) for warning in caught if "Triton" in str(warning.message)]
 
 
 def test_a_working_triton_is_chosen_and_its_cache_left_clean(unprobed, tmp_path):
@@ -257,7 +261,7 @@ def test_repeatable_and_without_waiting(width):
 
 @pytest.mark.gpu
 def test_in_a_cuda_graph():
-    x, ptr = (each.detach() for each in skewed(8))
+    x, ptr = (tensor.detach() for tensor in skewed(8))
     ops.segment_reduce(x, ptr, ("mean", "max"))
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):

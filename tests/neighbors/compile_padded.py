@@ -1,6 +1,6 @@
 """Compile what the searches with a capacity would launch, for a GPU that need not be there.
 
-    python -m tests.neighbors.compile_padded 90
+    python -m tests.neighbors.compile_padded 80 90
 
 The tensors have no memory, so it fails if a search reads a value on the host, or mixes in a tensor of the host's.
 """
@@ -8,7 +8,7 @@ The tensors have no memory, so it fails if a search reads a value on the host, o
 import math
 
 import torch
-from triton.runtime import JITFunction, driver
+from triton.runtime import JITFunction
 
 from tdgraph import kernels
 from tdgraph.ops import fps, nearest_first, periodic, search, triplets
@@ -30,7 +30,6 @@ def describe(compiled, plain=compile_triton.describe):
 
 if __name__ == "__main__":
     compile_triton.describe = describe
-    driver.set_active(compile_triton.AbsentGpu())
     JITFunction.__getitem__, compile_triton.case = compile_triton.compile_instead, {}
     kernels.backend_for = lambda tensor: "triton"
     few, many, ptr = empty(90, 3, dtype=torch.float32), empty(9000, 3, dtype=torch.float32), empty(3)

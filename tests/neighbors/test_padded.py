@@ -1,5 +1,6 @@
 """The searches with a capacity, against those without, on each back end."""
 
+import itertools
 import json
 import math
 import os
@@ -52,8 +53,10 @@ def test_search(device, points, cutoff, cap):  # noqa: F811
     x, y = (torch.rand(sum(sizes), 3) * 3 for sizes in (sizes_x, sizes_y))
     x, y = (x.floor(), y.floor()) if points == "grid" else (x, y)
     a, b, in_a, in_b = padded(x).to(device), padded(y).to(device), offsets(sizes_x, device), offsets(sizes_y, device)
-    own = brute(x, x, batch_of(sizes_x), batch_of(sizes_x), cutoff, cap, loop=False).flip(0)
-    assert_finds(lambda capacity: padded_search(a, None, in_a, in_a, cutoff, cap, True, capacity), [own], [1])
+    among_themselves = brute(x, x, batch_of(sizes_x), batch_of(sizes_x), cutoff, cap, loop=False).flip(0)
+    assert_finds(
+        lambda capacity: padded_search(a, None, in_a, in_a, cutoff, cap, True, capacity), [among_themselves], [1]
+    )
     other = brute(x, y, batch_of(sizes_x), batch_of(sizes_y), cutoff, cap).flip(0)
     assert_finds(lambda capacity: padded_search(a, b, in_a, in_b, cutoff, cap, False, capacity), [other], [1])
 
@@ -140,15 +143,16 @@ def test_a_bad_cell_or_edge_is_a_fault(device):  # noqa: F811
         assert padded_triplets(index, None, *sizes, 5, 9)[-1] == is_fault
 
 
-@pytest.mark.parametrize("architecture", [80, 90])
-def test_the_kernels_compile_and_never_wait(architecture):
+def test_the_kernels_compile_and_never_wait():
     pytest.importorskip("triton")
     env = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    command = [sys.executable, "-m", "tests.neighbors.compile_padded", str(architecture)]
+    command = [sys.executable, "-m", "tests.neighbors.compile_padded", "80", "90"]
     done = subprocess.run(command, cwd=Path(__file__).parents[2], env=env, capture_output=True, text=True)
     assert not done.returncode, done.stderr
     compiled = [json.loads(line) for line in done.stdout.splitlines()]
     names = {"within_kernel", "nearest_kernel", "periodic_kernel", "fps_kernel", "triplets_kernel"}
-    assert {launch["kernel"] for launch in compiled} == names
+    assert {(launch["architecture"], launch["kernel"]) for launch in compiled} == set(
+        itertools.product((80, 90), names)
+    )
     # With a cap, Triton 3.6 spills two registers of the periodic search.
     assert not [launch for launch in compiled if launch["spilled"] > 8 or launch["atomics"] or launch["fused"]]

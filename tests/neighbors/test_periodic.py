@@ -41,7 +41,8 @@ def joined(given, device="cpu"):  # noqa: F811
     pos, cell, pbc = zip(*given)
     ptr = torch.tensor([0, *map(len, pos)]).cumsum(0)
     return [
-        each.to(device) for each in (torch.cat(pos), torch.stack([c.double() for c in cell]), torch.tensor(pbc), ptr)
+        tensor.to(device)
+        for tensor in (torch.cat(pos), torch.stack([c.double() for c in cell]), torch.tensor(pbc), ptr)
     ]
 
 

@@ -44,9 +44,9 @@ def brute(x, y, batch_x, batch_y, r=math.inf, cap=10**9, loop=True, cosine=False
 def test_small_graphs(device, points, width):
     """A grid has coinciding points, ties, and distances that equal the radius."""
     batch_x, batch_y = batch_of([5, 0, 1, 35, 0]), batch_of([2, 1, 0, 3, 0, 1])
-    x, y = (torch.rand(len(each), width) * 3 for each in (batch_x, batch_y))
+    x, y = (torch.rand(len(batch), width) * 3 for batch in (batch_x, batch_y))
     x, y = (x.floor(), y.floor()) if points == "grid" else (x, y)
-    a, b, in_a, in_b = (each.to(device) for each in (x, y, batch_x, batch_y))
+    a, b, in_a, in_b = (tensor.to(device) for tensor in (x, y, batch_x, batch_y))
     for got, expected in [
         (
             neighbors.radius_graph(a, 2, in_a, max_num_neighbors=99).flip(0),
@@ -125,14 +125,14 @@ def test_one_warning_where_the_cap_bites(device):
         warnings.simplefilter("always", UserWarning)
         neighbors.radius_graph(x, 9, max_num_neighbors=3), neighbors.knn_graph(x, 1)
         assert neighbors.radius_graph(x, 9, max_num_neighbors=1).tolist() == [[1, 0, 1, 2], [0, 1, 2, 3]]
-    assert [each.filename for each in heard] == [__file__]
+    assert [warning.filename for warning in heard] == [__file__]
 
 
 def test_nothing_to_find(device):
     x, nothing = torch.rand(3, 2, device=device), torch.empty(0, 2, device=device)
     results = [neighbors.knn_graph(x, 0), neighbors.radius_graph(x, 0, loop=True), neighbors.knn(nothing, x, 2)]
     results += [neighbors.radius(x, nothing, 1), neighbors.radius_graph(nothing, 1, nothing[:, 0].long())]
-    assert [(each.shape, each.dtype) for each in results] == [((2, 0), torch.int64)] * 5
+    assert [(result.shape, result.dtype) for result in results] == [((2, 0), torch.int64)] * 5
     assert neighbors.fps(nothing).shape == (0,)
 
 
@@ -162,11 +162,12 @@ def test_bad_input(call, message):
 
 def test_under_torch_func_and_compile():
     def energy(pos):
-        return neighbors.edge_vectors(pos, neighbors.radius_graph(pos, 0.8)).norm(dim=1).sum()
+        return neighbors.edge_vectors(pos, neighbors.radius_graph(pos, 0.8, batch)).norm(dim=1).sum()
 
-    pos = torch.rand(9, 3, requires_grad=True)
+    pos, batch = torch.rand(9, 3, requires_grad=True), batch_of([5, 0, 4])
     (expected,) = torch.autograd.grad(energy(pos), pos)
     torch.testing.assert_close(torch.func.grad(energy)(pos), expected)
+    torch.testing.assert_close(torch.func.functionalize(energy)(pos), energy(pos))
     torch.testing.assert_close(torch.compile(energy, backend="eager")(pos), energy(pos))
 
 
@@ -178,7 +179,7 @@ def test_farthest_points(device, ratio):
         squares, chosen = (x[start : start + size, None].double() - x[start : start + size]).square().sum(2), [0]
         while len(chosen) < round(ratio * size, 6):
             chosen.append(int(squares[chosen].amin(0).index_fill(0, torch.tensor(chosen), -1).argmax()))
-        expected += [start + each for each in chosen[:size]]
+        expected += [start + point for point in chosen[:size]]
     assert neighbors.fps(x.to(device), batch_of(sizes).to(device), ratio, random_start=False).tolist() == expected
 
 
@@ -196,7 +197,7 @@ def test_triplets(device, is_periodic):
             expected.append([col[ji], row[ji], row[kj], kj, ji])
     got = neighbors.triplets(index.to(device), 6, shifts.to(device) if is_periodic else None)
     assert [got[0].tolist(), got[1].tolist()] == [col, row] and torch.stack(got[2:], 1).tolist() == expected
-    assert [len(each) for each in neighbors.triplets(index[:, :0].to(device), 0)] == [0] * 7
+    assert [len(result) for result in neighbors.triplets(index[:, :0].to(device), 0)] == [0] * 7
 
 
 def test_coordinates_whose_distances_would_overflow():

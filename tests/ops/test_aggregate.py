@@ -23,7 +23,7 @@ def loop(x, index, reduce, weight, size):
 def derivatives(function, *inputs):
     out = function(*inputs)
     first = torch.autograd.grad(out.sin().sum(), inputs, create_graph=True)
-    return out, first, torch.autograd.grad(sum(each.square().sum() for each in first), inputs)
+    return out, first, torch.autograd.grad(sum(gradient.square().sum() for gradient in first), inputs)
 
 
 @pytest.mark.parametrize("reduce", REDUCTIONS)
@@ -32,7 +32,7 @@ def test_values_and_derivatives(device, reduce, trailing, is_weighted):
     """With a hub that is cut into pieces, duplicates, ties, and a node without edges."""
     index = torch.cat([random_edges(20, 6, 4), random_edges(600, 6, 1)], 1)[:, torch.randperm(620)].to(device)
     inputs = [torch.randn(6, *trailing).round() / 64, *[torch.randn(620).round()] * is_weighted]
-    inputs = [each.to(device, torch.float64).requires_grad_() for each in inputs]
+    inputs = [tensor.to(device, torch.float64).requires_grad_() for tensor in inputs]
     assert_close(
         *(derivatives(lambda x, weight=None, f=f: f(x, index, reduce, weight, 5), *inputs) for f in (aggregate, loop))
     )
@@ -89,7 +89,9 @@ def test_what_is_kept_for_an_index(device):
 
 def test_no_messages_are_kept():
     x, weight, saved = torch.randn(9, 16, requires_grad=True), torch.rand(500, requires_grad=True), []
-    with torch.autograd.graph.saved_tensors_hooks(lambda each: saved.append(each.numel()) or each, lambda each: each):
+    with torch.autograd.graph.saved_tensors_hooks(
+        lambda tensor: saved.append(tensor.numel()) or tensor, lambda tensor: tensor
+    ):
         for reduce in REDUCTIONS:
             aggregate(x, random_edges(500, 9), reduce, weight)
     assert max(saved) == 1000
@@ -99,8 +101,8 @@ def test_as_operators():
     x, weight, index = torch.randn(5, 4, requires_grad=True), torch.rand(9, 2, requires_grad=True), random_edges(9, 5)
     gate = x.detach(), None, None, 1, 0, 0.5
     for operator, arguments in (
-        (messages.scatter_op, (x, weight, index, 0, 1, 5, "sum")),
-        (messages.dot_op, (x, x * 2, index, 0, 1, 2)),
+        (messages.gspmm_op, (x, weight, index, 0, 1, 5, "sum")),
+        (messages.gsddmm_op, (x, x * 2, index, 0, 1, 2)),
     ):
         assert set(
             torch.library.opcheck(operator, (*arguments, *gate), test_utils=("test_schema", "test_faketensor")).values()

@@ -17,7 +17,7 @@ OFFSETS = [1, 2, 2, 39, 44]
 
 def loop(q, k, v, ptr, scale=None):
     parts = [
-        F.scaled_dot_product_attention(*(each[start:stop].transpose(0, 1) for each in (q, k, v)), scale=scale)
+        F.scaled_dot_product_attention(*(tensor[start:stop].transpose(0, 1) for tensor in (q, k, v)), scale=scale)
         for start, stop in zip(ptr.tolist(), ptr.tolist()[1:])
     ]
     return F.pad(torch.cat(parts, 1).transpose(0, 1), (0, 0, 0, 0, int(ptr[0]), len(q) - int(ptr[-1])))
@@ -36,10 +36,10 @@ def first_derivatives(out, tensors):
 
 def test_values_and_derivatives(device):
     tensors, ptr = inputs(device)
-    expected = derivatives(lambda *own: loop(*own, ptr, -0.7), *tensors)
+    expected = derivatives(lambda *qkv: loop(*qkv, ptr, -0.7), *tensors)
     assert_close(first_derivatives(segment_attention(*tensors, ptr.int(), scale=-0.7), tensors), expected[:2])
     ptr = ptr[:3] * 3
-    assert_close(*(derivatives(lambda *own, f=f: f(*own, ptr), *tensors) for f in (segment_attention, loop)))
+    assert_close(*(derivatives(lambda *qkv, f=f: f(*qkv, ptr), *tensors) for f in (segment_attention, loop)))
 
 
 def test_dropout_is_the_formula_s(device):
@@ -60,10 +60,10 @@ def test_dropout_draws_each_weight_apart():
 
 def test_a_nan_stays_in_its_segment(device):
     tensors, ptr = inputs(device, torch.float32)
-    for each in tensors:
-        each.data[[0, 40, 44]] = math.nan
+    for tensor in tensors:
+        tensor.data[[0, 40, 44]] = math.nan
     out, grads = first_derivatives(segment_attention(*tensors, ptr), tensors)
-    assert out[39:44].isnan().all() and all(each[1:39].isfinite().all() for each in (out, *grads))
+    assert out[39:44].isnan().all() and all(tensor[1:39].isfinite().all() for tensor in (out, *grads))
 
 
 @pytest.mark.parametrize("backend", ["numba", "torch"])
@@ -75,7 +75,7 @@ def test_compiled_under_autocast_and_empty(backend, monkeypatch):
     assert_close(first_derivatives(compiled(*tensors, ptr), tensors), first_derivatives(expected, tensors))
     with torch.autocast("cpu", torch.bfloat16):
         assert_close(segment_attention(*tensors, ptr), expected.bfloat16(), atol=0.05, rtol=0)
-    assert segment_attention(*(each[:0] for each in tensors), ptr * 0).shape == (0, 2, 18)
+    assert segment_attention(*(tensor[:0] for tensor in tensors), ptr * 0).shape == (0, 2, 18)
     assert not segment_attention(*tensors, ptr[:1]).any()
 
 

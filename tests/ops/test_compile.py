@@ -40,7 +40,7 @@ class TestCompiled:
             with torch.compiler.set_stance("fail_on_recompile" if at else "default"):
                 got, expected = compiled(x, ptr), model(x, ptr)
             torch.testing.assert_close(got, expected)
-            torch.testing.assert_close(*(torch.autograd.grad(each.square().sum(), x) for each in (got, expected)))
+            torch.testing.assert_close(*(torch.autograd.grad(out.square().sum(), x) for out in (got, expected)))
 
     def test_an_unsorted_batch_vector(self, device):
         x, batch = torch.randn(9, 2, device=device), torch.randint(4, (9,), device=device)

@@ -45,7 +45,7 @@ def test_one_capture_copies_no_faults_to_the_host(device, monkeypatch):
 
     def copies():
         with mock.patch.object(messages._LATE, "collect") as collect:
-            messages.dot(x, messages.scatter(x, None, index, 0, 1, 3), index, 0, 1, 1)
+            messages.gsddmm(x, messages.gspmm(x, None, index, 0, 1, 3), index, 0, 1, 1)
         return collect.call_count
 
     with derived.one_capture():

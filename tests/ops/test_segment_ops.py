@@ -260,11 +260,11 @@ def test_one_reduction_equals_the_same_among_several(width, dtype):
     for name in ("sum", "mean", "max", "min"):
         alone, among = segment_reduce(x.requires_grad_(), ptr, name), segment_reduce(x, ptr, (name, "var"))[0]
         torch.testing.assert_close(alone, among, equal_nan=True)
-        torch.testing.assert_close(*(torch.autograd.grad(each, x, slopes) for each in (alone, among)))
+        torch.testing.assert_close(*(torch.autograd.grad(out, x, slopes) for out in (alone, among)))
     alone, general = segment_softmax(x, ptr), segment_softmax(x, ptr.int())
     torch.testing.assert_close(alone, general, equal_nan=True)
     torch.testing.assert_close(
-        *(torch.autograd.grad(each, x, x.detach().cos()) for each in (alone, general)), equal_nan=True
+        *(torch.autograd.grad(out, x, x.detach().cos()) for out in (alone, general)), equal_nan=True
     )
 
 
@@ -286,4 +286,4 @@ def test_integers_on_a_device_without_float64(monkeypatch):
     mean, var, total = run(x, ptr)
     assert (mean.tolist(), var[1:].tolist(), total.tolist()) == ([1.5, 0, 2.5], [0, 2.25], [3, 0, 5])
     values = [node.meta.get("val") for node in make_fx(run)(x, ptr).graph.nodes]
-    assert {each.dtype for each in values if torch.is_tensor(each)} == {torch.int64, torch.float32, torch.bool}
+    assert {value.dtype for value in values if torch.is_tensor(value)} == {torch.int64, torch.float32, torch.bool}

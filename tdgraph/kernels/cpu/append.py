@@ -14,7 +14,14 @@ from tdgraph.kernels.memory import empty
 
 @kernel
 def _append(out: int, old: int, new: int, old_ptr: Any, new_ptr: Any, outer: int, pitch: int) -> None:
-    """The tensors are [outer, rows, pitch] bytes. Without `new`, the new rows are zeros."""
+    """Put each segment's new rows after its old ones.
+
+    Args:
+        out: [outer, old rows + new rows, pitch] bytes, to fill.
+        old: [outer, old_ptr[-1], pitch] bytes.
+        new: [outer, new_ptr[-1], pitch] bytes, or 0 for zeros.
+        old_ptr, new_ptr: int64 [B + 1].
+    """
     for _ in range(outer):
         for s in range(len(old_ptr) - 1):
             size = (old_ptr[s + 1] - old_ptr[s]) * pitch

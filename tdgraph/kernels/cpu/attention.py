@@ -71,7 +71,17 @@ def _softmax(items: Any, start: int, count: int, room: int, scale: Any) -> None:
 
 @kernel
 def _attend(tensors: Any, outs: Any, offsets: int, sizes: Any, drop: Any, scale: Any, low: int, high: int) -> None:
-    """`tensors` is q, k, v and the result's gradient. Without that, `outs` is the result; else their gradients."""
+    """The result, or the gradients, of the segments `low:high`.
+
+    Args:
+        tensors: the addresses of q and k [N, heads, width], and of v and the result's gradient [N, heads,
+            value_width]. The last is 0 in the forward pass.
+        outs: three addresses, to fill: the result and two zeros, or the gradients of q, k and v.
+        offsets: int64 [B + 1].
+        sizes: heads, width and value_width.
+        drop: the seed, the threshold and the gain of the dropout.
+        scale: the factor on the scores, in the values' type.
+    """
     ptr, (heads, width, value_width), (seed, threshold, gain) = pointer(offsets, np.int64(0)), sizes, drop
     q, k, v, grad = (
         pointer(tensors[0], scale),
@@ -110,16 +120,16 @@ def _attend(tensors: Any, outs: Any, offsets: int, sizes: Any, drop: Any, scale:
         else:
             _copy(items, (rows, pitch, 1), v, narrow, count, value_width)
         for first in range(0, count, _QUERIES):
-            some, own, theirs = (
+            some, query_rows, value_rows = (
                 min(_QUERIES, count - first),
                 (wide[0] + first * wide[1], wide[1]),
                 (narrow[0] + first * narrow[1], narrow[1]),
             )
             _clear(items, weights, 2 * _QUERIES * room + 3 * block)
-            _copy(items, (queries, pitch, 1), q, own, some, width)
+            _copy(items, (queries, pitch, 1), q, query_rows, some, width)
             _multiply(items, (weights, room), (queries, pitch, 1), (keys_across, room), some, count, width)
             if tensors[3]:
-                _copy(items, (given, pitch, 1), grad, theirs, some, value_width)
+                _copy(items, (given, pitch, 1), grad, value_rows, some, value_width)
                 _multiply(items, (slopes, room), (given, pitch, 1), (values_across, room), some, count, value_width)
             for row in range(some):
                 p, d, mean = weights + row * room, slopes + row * room, cast(0, scale)
@@ -137,10 +147,10 @@ def _attend(tensors: Any, outs: Any, offsets: int, sizes: Any, drop: Any, scale:
                 _multiply(items, (result, pitch), (slopes, room, 1), (rows, pitch), some, width, count)
                 _multiply(items, (to_keys, pitch), (slopes, 1, room), (queries, pitch), count, width, some)
                 _multiply(items, (to_values, pitch), (weights, 1, room), (given, pitch), count, value_width, some)
-                _copy(first_out, (own[0], own[1], 1), items, (result, pitch), some, width)
+                _copy(first_out, (query_rows[0], query_rows[1], 1), items, (result, pitch), some, width)
             else:
                 _multiply(items, (result, pitch), (weights, room, 1), (rows, pitch), some, value_width, count)
-                _copy(first_out, (theirs[0], theirs[1], 1), items, (result, pitch), some, value_width)
+                _copy(first_out, (value_rows[0], value_rows[1], 1), items, (result, pitch), some, value_width)
         if tensors[3]:
             _copy(pointer(outs[1], scale), (wide[0], wide[1], 1), items, (to_keys, pitch), count, width)
             _copy(pointer(outs[2], scale), (narrow[0], narrow[1], 1), items, (to_values, pitch), count, value_width)
@@ -152,14 +162,14 @@ def _run(
 ) -> list[Tensor]:
     q, dtype, ptr = tensors[0], accumulator(tensors[0].dtype), dense(ptr, torch.int64)
     check_offsets(ptr, len(q))
-    ready, outs = [dense(each, dtype) for each in tensors], [zeros(each.shape, dtype) for each in likes]
-    addresses = (*(each.data_ptr() for each in ready), 0)[:4], (*(each.data_ptr() for each in outs), 0, 0)[:3]
+    ready, outs = [dense(tensor, dtype) for tensor in tensors], [zeros(tensor.shape, dtype) for tensor in likes]
+    addresses = (*(tensor.data_ptr() for tensor in ready), 0)[:4], (*(tensor.data_ptr() for tensor in outs), 0, 0)[:3]
     drop = int(seed), draws.threshold(dropout), draws.gain(dropout)
     args = *addresses, ptr.data_ptr(), (*q.shape[1:], tensors[2].shape[2]), drop, np.array(scale, ZERO[dtype].dtype)[()]
     pairs = np.append(0, np.cumsum(np.diff(ptr.numpy()) ** 2))
     if pairs[-1] < THREADED_PAIRS or not run_threaded(_attend, pairs[:-1], pairs[-1], *args):
         _attend(*args, 0, len(ptr) - 1)
-    return [each.to(q.dtype) for each in outs]
+    return [out.to(q.dtype) for out in outs]
 
 
 def forward(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> Tensor:

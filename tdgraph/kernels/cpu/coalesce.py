@@ -25,6 +25,7 @@ def _starts(keys: Any, size: int) -> Any:
 
 @kernel
 def _sort(row: Any, col: Any, rows: int, cols: int) -> tuple[Any, Any]:
+    """row, col: [E], within `rows` and `cols` -> their stable order [E], and the offsets [runs + 1] of equal pairs."""
     count, one = len(row), np.uint64(1)
     by_col, order, ptr = np.empty(count, np.uint64), np.empty(count, np.int64), np.empty(count + 1, np.int64)
     slots = _starts(col, cols)

@@ -20,15 +20,26 @@ from tdgraph.kernels.memory import dense
 def _rows(terms: Any, index: Any, count: int, edge: int, pitch: int, blank: int, zero: Any) -> Any:
     first = edge_row(terms[0], 0, index, count, edge, pitch) if terms[0][0] else blank
     second = edge_row(terms[1], 1, index, count, edge, pitch) if terms[1][0] else blank
-    own = terms[EDGE][0] + edge * pitch if terms[EDGE][0] else blank
-    return pointer(first, zero), pointer(second, zero), pointer(own, zero)
+    edge_term = terms[EDGE][0] + edge * pitch if terms[EDGE][0] else blank
+    return pointer(first, zero), pointer(second, zero), pointer(edge_term, zero)
 
 
 @inline
 def _forward(
     edges: Any, terms: Any, out: int, spare: Any, target: int, heads: int, slope: float, replaced: int, zero: Any
 ) -> None:
-    """`spare` is zeros: a row for each target's maximum, one for each target's sum, and a blank one."""
+    """The softmax of the edges' scores at each of `size` targets.
+
+    Args:
+        edges: the address of int64 [2, E], and E.
+        terms: for the ends 0, 1 and EDGE, the address of [rows, heads] or 0, and its rows.
+        out: [E, heads], to fill.
+        spare: the address of zeros [2 * size + 1, heads], and `size`: each target's maximum, its sum, and a blank
+            row.
+        target: the end that groups the edges.
+        slope: of the leaky ReLU on the scores.
+        replaced: loops among so many first edges get no weight.
+    """
     index, count, pitch, weights = pointer(edges[0], np.int64(0)), edges[1], heads * size_of(zero), pointer(out, zero)
     tops, totals, blank = (
         pointer(spare[0], zero),
@@ -39,11 +50,11 @@ def _forward(
     for at in range(spare[1] * heads):
         tops[at] = least
     for edge in range(count):
-        first, second, own = _rows(terms, index, count, edge, pitch, blank, zero)
+        first, second, edge_term = _rows(terms, index, count, edge, pitch, blank, zero)
         top = pointer(edge_row(spare, target, index, count, edge, pitch), zero)
         is_replaced = edge < replaced and index[edge] == index[count + edge]
         for head in range(heads):
-            score = first[head] + second[head] + own[head]
+            score = first[head] + second[head] + edge_term[head]
             score = least if is_replaced else score * (leak if score <= 0 else cast(1, zero))
             weights[edge * heads + head], top[head] = score, score if score > top[head] else top[head]
     for edge in range(count):
@@ -68,7 +79,16 @@ def _forward(
 def _backward(
     edges: Any, terms: Any, outs: Any, given: Any, spare: Any, target: int, heads: int, slope: float, zero: Any
 ) -> None:
-    """`outs` and `spare` are zeros. The latter has a row for each target, a blank one, and one for absent terms."""
+    """The gradients of the terms.
+
+    Args:
+        edges: the address of int64 [2, E], and E.
+        terms: for the ends 0, 1 and EDGE, the address of [rows, heads] or 0, and its rows.
+        outs: as `terms`, and zeros: they get the gradients.
+        given: the addresses of the weights and of their gradient, each [E, heads].
+        spare: the address of zeros [size + 2, heads], and `size`: a row for each target, a blank one, and one for
+            absent terms.
+    """
     index, count, pitch = pointer(edges[0], np.int64(0)), edges[1], heads * size_of(zero)
     weights, grad, blank = pointer(given[0], zero), pointer(given[1], zero), spare[0] + spare[1] * pitch
     for edge in range(count):
@@ -77,14 +97,14 @@ def _backward(
             mean[head] += weights[edge * heads + head] * grad[edge * heads + head]
     for edge in range(count):
         mean = pointer(edge_row(spare, target, index, count, edge, pitch), zero)
-        first, second, own = _rows(terms, index, count, edge, pitch, blank, zero)
-        to_first, to_second, to_own = _rows(outs, index, count, edge, pitch, blank + pitch, zero)
+        first, second, edge_term = _rows(terms, index, count, edge, pitch, blank, zero)
+        to_first, to_second, to_edge_term = _rows(outs, index, count, edge, pitch, blank + pitch, zero)
         for head in range(heads):
             value = weights[edge * heads + head] * (grad[edge * heads + head] - mean[head])
-            value *= cast(slope if first[head] + second[head] + own[head] <= 0 else 1.0, zero)
+            value *= cast(slope if first[head] + second[head] + edge_term[head] <= 0 else 1.0, zero)
             to_first[head] += value
             to_second[head] += value
-            to_own[head] = value
+            to_edge_term[head] = value
 
 
 @functools.cache
@@ -109,8 +129,8 @@ def _for_heads(heads: int) -> tuple[Any, Any]:
 
 
 def forward(terms: Sequence[Any], index: Tensor, target: int, size: int, slope: float, replaced: int) -> Tensor:
-    terms, index = [each if each is None else dense(each) for each in terms], index.contiguous()
-    like = next(each for each in terms if each is not None)
+    terms, index = [term if term is None else dense(term) for term in terms], index.contiguous()
+    like = next(term for term in terms if term is not None)
     out, spare = like.new_empty(index.shape[1], like.shape[1]), like.new_zeros(2 * size + 1, like.shape[1])
     tensors = (index.data_ptr(), index.shape[1]), tuple(map(operand, terms)), out.data_ptr(), (spare.data_ptr(), size)
     _for_heads(like.shape[1])[0](*tensors, target, like.shape[1], slope, replaced, ZERO[like.dtype])
@@ -120,9 +140,9 @@ def forward(terms: Sequence[Any], index: Tensor, target: int, size: int, slope: 
 def backward(
     terms: Sequence[Any], index: Tensor, target: int, size: int, slope: float, weights: Tensor, grad: Tensor
 ) -> list[Tensor | None]:
-    terms = [each if each is None else dense(each) for each in terms]
+    terms = [term if term is None else dense(term) for term in terms]
     index, weights, grad = map(dense, (index, weights, grad))
-    outs = [each if each is None else each.new_zeros(each.shape) for each in terms]
+    outs = [term if term is None else term.new_zeros(term.shape) for term in terms]
     spare = grad.new_zeros(size + 2, grad.shape[1])
     tensors = tuple(map(operand, terms)), tuple(map(operand, outs)), (weights.data_ptr(), grad.data_ptr())
     rest = (spare.data_ptr(), size), target, grad.shape[1], slope, ZERO[grad.dtype]

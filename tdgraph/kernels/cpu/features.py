@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tdgraph.kernels.cpu.segment_loops import extreme_of
+from tdgraph.kernels.cpu.segment_loops import max_or_min_of
 from tdgraph.kernels.cpu.simd import RUN, sum_run
 from tdgraph.kernels.cpu.tools import cast, kernel, pointer, size_of
 from tdgraph.kernels.memory import empty
@@ -18,12 +18,13 @@ _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 @kernel
 def _normalize(x: Any, out: Any, ptr: Any) -> None:
+    """x: [N, F], ptr: [B + 1]. `out` [N, F] gets x less its segment's minimum, over max(its row's sum, 1)."""
     width, zero = x.shape[1], x.dtype.type(0)
     row = np.zeros(width + RUN, x.dtype)  # `sum_run` reads beyond the row
     scratch = pointer(np.int64(row.ctypes.data), zero)
     for s in range(len(ptr) - 1):
         first = pointer(np.int64(x.ctypes.data) + ptr[s] * width * size_of(zero), zero)
-        extreme_of(True, scratch, first, ptr[s + 1] - ptr[s], width, zero)
+        max_or_min_of(True, scratch, first, ptr[s + 1] - ptr[s], width, zero)
         least = row[0]
         for c in range(width):
             least = row[c] if row[c] < least or row[c] != row[c] else least
@@ -41,6 +42,7 @@ def _normalize(x: Any, out: Any, ptr: Any) -> None:
 
 @kernel
 def _mask(x: Any, stays: Any, out: Any, ptr: Any) -> None:
+    """x: [N, F], stays: [B, F] of 0 and 1, ptr: [B + 1]. `out` [N, F] gets their product."""
     for s in range(len(ptr) - 1):
         flags = stays[s]
         for r in range(ptr[s], ptr[s + 1]):

@@ -16,24 +16,33 @@ ALL_POINTS = 2048  # of a graph, up to which a tree costs more than it saves
 
 @kernel
 def _sample(axes: Any, ptr: Any, offsets: Any, firsts: Any, graphs: Any, out: Any) -> None:
-    """Each choice looks at all points of its graph. `axes` is [D, N]."""
+    """Each choice looks at all points of its graph.
+
+    Args:
+        axes: float64 [D, N], the points by coordinate.
+        ptr: int64 [B + 1], the offsets of the graphs' points.
+        offsets: int64 [B + 1], the offsets of the graphs' choices in `out`.
+        firsts: int64 [B], the first choice, counted within its graph.
+        graphs: int64 [at most B], those to sample.
+        out: int64 [offsets[-1]], to fill.
+    """
     nearest, squares = np.full(axes.shape[1], np.inf), np.empty(axes.shape[1], np.float64)
     for graph in graphs:
         start, stop, latest = ptr[graph], ptr[graph + 1], firsts[graph]
-        own, new = nearest[start:stop], squares[start:stop]
-        keys = own.view(np.int64)  # they have the order of the floats, and LLVM vectorises their maximum
+        distances, new = nearest[start:stop], squares[start:stop]
+        keys = distances.view(np.int64)  # they have the order of the floats, and LLVM vectorises their maximum
         for slot in range(offsets[graph], offsets[graph + 1]):
-            out[slot], own[latest], most = start + latest, -1.0, np.int64(0)
+            out[slot], distances[latest], most = start + latest, -1.0, np.int64(0)
             for axis in range(len(axes)):
                 values = axes[axis, start:stop]
                 centre = values[latest]
-                for at in range(len(own)):
+                for at in range(len(distances)):
                     new[at] = (new[at] if axis else 0.0) + squared(values[at] - centre)
-            for at in range(len(own)):
-                own[at] = new[at] if new[at] < own[at] else own[at]
-            for at in range(len(own)):
+            for at in range(len(distances)):
+                distances[at] = new[at] if new[at] < distances[at] else distances[at]
+            for at in range(len(distances)):
                 most = max(most, keys[at])
-            for at in range(len(own)):
+            for at in range(len(distances)):
                 if keys[at] == most:
                     latest = at
                     break
@@ -46,7 +55,13 @@ def _farther(nearest: Any, one: int, other: int) -> int:
 
 @kernel
 def _sample_in_tree(points: Any, latest: int, out: Any) -> None:
-    """For one graph. A choice looks only at the cells in which it could be some point's nearest."""
+    """For one graph. A choice looks only at the cells in which it could be some point's nearest.
+
+    Args:
+        points: float64 [n, D].
+        latest: the first choice.
+        out: int64 [choices], to fill.
+    """
     (ids, spans, boxes), nearest = build(points), np.full(len(points), np.inf)
     farthest, visits = ids[spans[1:, 0]], np.empty(len(spans), np.int64)  # at node - 1: its farthest point
     for slot in range(len(out)):

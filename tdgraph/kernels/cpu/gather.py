@@ -30,6 +30,13 @@ LINE, SHORT = 64, 1 << 14  # a short run is copied line by line, which beats a c
 
 @kernel
 def locate(offsets: Any, firsts: Any, index: Any) -> Any:
+    """Find S segments. Returns `where` [sets + 1, S] and the result's offsets `ptrs` [sets, S + 1].
+
+    Args:
+        offsets: int64 [parts, sets], the address of each one's int64 [segments + 1].
+        firsts: int64 [parts + 1], the number of each part's first segment.
+        index: [S], the segments' numbers.
+    """
     sets, count = offsets.shape[1], len(index)
     where = np.empty((sets + 1, count), np.int64)  # the first row in each set, then the part
     ptrs = np.zeros((sets, count + 1), np.int64)
@@ -97,7 +104,15 @@ def _shift_run(out: Any, source: Any, count: int, step: int, shift: int, limit: 
 
 @kernel
 def _copy(tensors: Any, columns: Any, outs: Any, where: Any, ptrs: Any) -> int:
-    """`outs` holds each column's address, then each one's item size, then an address or 0 for each set."""
+    """Fill every column. Returns a bit set of those with an index outside its segment.
+
+    Args:
+        tensors: int64 [parts, columns, 5], and `columns` int64 [columns, TARGETS + lanes]: see ../gather.py.
+        outs: int64 [2 * columns + sets]: each column's address, then each one's item size, then for each set the
+            address of its rows' segments or 0.
+        where: int64 [sets + 1, S], from `locate`.
+        ptrs: int64 [sets, S + padding + 1].
+    """
     count, parts, faulty = where.shape[1], where[-1], 0
     wide, narrow = np.int64(0), np.int32(0)
     for f in range(len(columns)):
@@ -157,7 +172,14 @@ def _copy(tensors: Any, columns: Any, outs: Any, where: Any, ptrs: Any) -> int:
 
 @kernel
 def join_runs(text: Any, offsets: Any, index: Any, marks: bytes) -> Any:
-    """The runs `index` of `text`, between `marks[0]` and `marks[2]`, with `marks[1]` from one to the next."""
+    """The runs `index` of `text`, between `marks[0]` and `marks[2]`, with `marks[1]` from one to the next.
+
+    Args:
+        text: uint8 [bytes].
+        offsets: [runs + 1].
+        index: [S].
+        marks: three bytes.
+    """
     size = 1 + max(len(index), 1)
     for at in index:
         if not (0 <= at < len(offsets) - 1 and 0 <= offsets[at] <= offsets[at + 1] <= len(text)):
@@ -176,7 +198,13 @@ def join_runs(text: Any, offsets: Any, index: Any, marks: bytes) -> Any:
 
 @kernel
 def put_runs(target: int, rows: int, source: int, starts: Any, lengths: Any, pitch: int) -> None:
-    """The rows at `source`, of `pitch` bytes each, go to these runs of the `rows` at `target`."""
+    """The rows at `source`, of `pitch` bytes each, go to these runs of the `rows` at `target`.
+
+    Args:
+        target: [rows, pitch] bytes.
+        source: [lengths.sum(), pitch] bytes.
+        starts, lengths: [S].
+    """
     for i in range(len(starts)):
         if starts[i] < 0 or lengths[i] < 0 or starts[i] + lengths[i] > rows:
             raise IndexError("offsets lie outside the values")

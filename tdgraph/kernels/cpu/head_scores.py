@@ -17,7 +17,7 @@ from tdgraph.kernels.memory import dense, empty
 BLOCK = 64  # rows
 
 
-def suits(values: Tensor, span: int) -> bool:
+def can_run(values: Tensor, span: int) -> bool:
     return values.dtype in ZERO and span % LINE == 0 and values.numel() > 0
 
 

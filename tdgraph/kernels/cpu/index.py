@@ -10,8 +10,8 @@ from tdgraph.kernels.cpu.tools import kernel
 
 
 @kernel
-def survey(index: Any) -> tuple[int, int, bool]:
-    """The least and the greatest of a non-empty `index`, and whether it never decreases."""
+def min_max_sorted(index: Any) -> tuple[int, int, bool]:
+    """The least and the greatest of a non-empty `index` [N], and whether it never decreases."""
     low, high, falls = index[0], index[0], 0
     for i in range(1, len(index)):
         low, high = min(low, index[i]), max(high, index[i])
@@ -20,8 +20,8 @@ def survey(index: Any) -> tuple[int, int, bool]:
 
 
 @kernel
-def sorted_offsets(index: Any, size: int) -> Any:
-    """[size + 1], for an `index` that never decreases and lies in 0:size."""
+def index_to_ptr(index: Any, size: int) -> Any:
+    """[size + 1], for an `index` [N] that never decreases and lies in 0:size."""
     ptr = np.zeros(size + 1, np.int64)
     for i in range(len(index)):
         if 0 <= index[i] < size:
@@ -32,10 +32,10 @@ def sorted_offsets(index: Any, size: int) -> Any:
 
 
 @kernel
-def first_extreme(x: Any, index: Any, best: Any, greatest: bool, takes_ties: bool) -> Any:
+def arg_max_or_min(x: Any, index: Any, best: Any, greatest: bool, takes_ties: bool) -> Any:
     """[B, F]: in each group and column, the first row of x [N, F] that beats `best` and all others; else N.
 
-    `best` [B, F] is overwritten with the extremes. With `takes_ties`, a row need only equal it.
+    `best` [B, F] is overwritten with the winners. With `takes_ties`, a row need only equal it. `index` is [N].
     """
     rows, width = x.shape
     args = np.full(best.shape, rows, np.int64)
@@ -55,8 +55,8 @@ def first_extreme(x: Any, index: Any, best: Any, greatest: bool, takes_ties: boo
 
 
 @kernel
-def owners(ptr: Any) -> Any:
-    """The segment of each row, for offsets that start at 0 and never decrease."""
+def ptr_to_index(ptr: Any) -> Any:
+    """ptr: [B + 1], which starts at 0 and never decreases -> [N], the segment of each row."""
     index = np.empty(ptr[-1], np.int64)
     for s in range(len(ptr) - 1):
         index[ptr[s] : ptr[s + 1]] = s
@@ -65,7 +65,7 @@ def owners(ptr: Any) -> Any:
 
 @kernel
 def shift_vector(values: Any, out: Any, ptr: Any, starts: Any, sign: int) -> None:
-    """out = values + sign * starts[segment], for vectors whose segments `ptr` gives."""
+    """out = values + sign * starts[segment], for values and out [N], ptr [B + 1], and starts [B] or longer."""
     for s in range(len(ptr) - 1):
         source, target, shift = values[ptr[s] : ptr[s + 1]], out[ptr[s] : ptr[s + 1]], sign * starts[s]
         for r in range(len(source)):
@@ -74,7 +74,7 @@ def shift_vector(values: Any, out: Any, ptr: Any, starts: Any, sign: int) -> Non
 
 @kernel
 def vector_fits(values: Any, ptr: Any, targets: Any) -> bool:
-    """Whether each value of a segment of `ptr` lies within the length of the same segment of `targets`."""
+    """Whether each of `values` [N] in a segment of `ptr` [B + 1] lies within that segment of `targets` [B + 1]."""
     signs = 0
     for s in range(len(ptr) - 1):
         source, last = values[ptr[s] : ptr[s + 1]], targets[s + 1] - targets[s] - 1
@@ -85,7 +85,10 @@ def vector_fits(values: Any, ptr: Any, targets: Any) -> bool:
 
 @kernel
 def compact(mask: Any, ptr: Any) -> tuple[Any, Any, Any]:
-    """For the rows in `mask`: their offsets; each row's new place in its segment, or -1; and their old numbers."""
+    """For the rows in `mask`: their offsets; each row's new place in its segment, or -1; and their old numbers.
+
+    mask: bool [N], ptr: [B + 1] -> [B + 1], [N] and [kept].
+    """
     offsets, places, rows = np.zeros(len(ptr), np.int64), np.empty(len(mask), np.int64), np.empty(len(mask), np.int64)
     kept = np.int64(0)
     for s in range(len(ptr) - 1):
@@ -100,7 +103,10 @@ def compact(mask: Any, ptr: Any) -> tuple[Any, Any, Any]:
 
 @kernel
 def look_up(values: Any, out: Any, ptr: Any, starts: Any, table: Any, found: Any) -> bool:
-    """out = table[values + starts[segment]], and found &= out >= 0. False if a value leaves its segment."""
+    """out = table[values + starts[segment]], and found &= out >= 0. False if a value leaves its segment.
+
+    values, out and found: [N]; ptr and starts: [B + 1]; table: [starts[-1]].
+    """
     for s in range(len(ptr) - 1):
         first, size = starts[s], np.uint64(starts[s + 1] - starts[s])
         for r in range(np.uint64(ptr[s]), np.uint64(ptr[s + 1])):
@@ -113,7 +119,7 @@ def look_up(values: Any, out: Any, ptr: Any, starts: Any, table: Any, found: Any
 
 @kernel
 def take(values: Any, rows: Any) -> Any:
-    """values[:, rows], for `rows` within range."""
+    """values[:, rows], for values [V, N] and rows [R] within range."""
     out = np.empty((len(values), len(rows)), values.dtype)
     for vector in range(len(values)):
         for r in range(len(rows)):
@@ -123,7 +129,10 @@ def take(values: Any, rows: Any) -> Any:
 
 @kernel
 def shift_pairs(values: Any, ptr: Any, sources: Any, targets: Any) -> tuple[Any, bool]:
-    """`shift_vector` and `vector_fits` for both rows of [2, n], whose values count in `sources` and `targets`."""
+    """`shift_vector` and `vector_fits` for both rows of [2, n], whose values count in `sources` and `targets`.
+
+    `ptr`, `sources` and `targets` are [B + 1].
+    """
     out, signs = np.empty(values.shape, np.int64), 0
     for which in range(2):
         starts, given, result = targets if which else sources, values[which], out[which]
@@ -137,7 +146,7 @@ def shift_pairs(values: Any, ptr: Any, sources: Any, targets: Any) -> tuple[Any,
 
 @kernel
 def positions(ptr: Any) -> Any:
-    """Each row's place in its segment."""
+    """ptr: [B + 1] -> [N], each row's place in its segment."""
     places = np.empty(ptr[-1], np.int64)
     for s in range(len(ptr) - 1):
         first = ptr[s]

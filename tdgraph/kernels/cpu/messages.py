@@ -36,26 +36,26 @@ def edge_row(operand: Any, end: int, index: Any, count: int, edge: int, pitch: i
 
 @inline
 def _gate_rows(mode: int, gate: Any, index: Any, count: int, edge: int, pitch: int, zero: Any) -> Any:
-    (a, b, own, end, slope, blank), weight = gate, cast(1, zero)
+    (a, b, edge_term, end, slope, blank), weight = gate, cast(1, zero)
     first = second = third = blank
     if mode != OPEN:
         first = edge_row(a, end, index, count, edge, pitch)
         second = edge_row(b, 1 - end, index, count, edge, pitch) if b[0] else blank
-    if (mode == POSITIVE) | (mode == RECTIFIED) and own[0]:
-        third = own[0] + edge * pitch
-    if mode == EQUAL and own[0]:
-        weight = pointer(own[0], zero)[edge]
+    if (mode == POSITIVE) | (mode == RECTIFIED) and edge_term[0]:
+        third = edge_term[0] + edge * pitch
+    if mode == EQUAL and edge_term[0]:
+        weight = pointer(edge_term[0], zero)[edge]
     return pointer(first, zero), pointer(second, zero), pointer(third, zero), weight, cast(slope, zero)
 
 
 @inline
 def _gated(mode: int, rows: Any, column: int, value: Any) -> Any:
-    a, b, own, weight, slope = rows
+    a, b, edge_term, weight, slope = rows
     if mode == POSITIVE:
         leak = value * slope if slope != 0 else slope  # 0 even for an infinite value
-        return leak if a[column] + b[column] + own[column] <= 0 else value
+        return leak if a[column] + b[column] + edge_term[column] <= 0 else value
     if mode == RECTIFIED:
-        total = value + own[column]
+        total = value + edge_term[column]
         return cast(0, value) if total <= 0 else total
     if mode == EQUAL:
         product = a[column] * weight
@@ -82,23 +82,35 @@ def _add_messages(given: Any, heads: int, lines: int) -> None:
 
 
 @functools.cache
-def _scatter(mode: int, reduce: str) -> Any:
+def _gspmm(mode: int, reduce: str) -> Any:
     sign = {"sum": 0, "max": 1, "min": -1}[reduce]
 
-    def scatter(
+    def gspmm(
         edges: Any, x: Any, out: Any, ends: Any, weights: int, loops: Any, heads: int, width: int, gate: Any, zero: Any,
         low: int, high: int,
     ) -> None:  # fmt: skip
+        """Fill the blocks `low:high` of the result's rows.
+
+        Args:
+            edges: the address of int64 [2, E], and E.
+            x, out: the address of [rows, F], and its rows.
+            ends: the source and the target.
+            weights: [E, heads].
+            loops: the address of [rows or 1, 1] or 0, and its rows.
+            width: F.
+            gate: its `a`, `b` and `edge`, each as an address and its rows; its end and slope; and the address of F
+                zeros.
+        """
         index, count, pitch, span = pointer(edges[0], np.int64(0)), edges[1], width * size_of(zero), width // heads
         low, high = low * _BLOCK, min(high * _BLOCK, out[1])
         is_reached, filled = np.zeros(high - low if sign else 0, np.bool_), pointer(out[0] + low * pitch, zero)
         for row in range(low, high if loops[0] else low):
-            own, totals = pointer(x[0] + row * pitch, zero), pointer(out[0] + row * pitch, zero)
+            features, totals = pointer(x[0] + row * pitch, zero), pointer(out[0] + row * pitch, zero)
             factor = pointer(loops[0], zero)[row if loops[1] > 1 else 0]
             for line in range(width // LINE):
-                scale_line(totals, own, line * LINE, factor)
+                scale_line(totals, features, line * LINE, factor)
             for c in range(width - width % LINE, width):
-                totals[c] = own[c] * factor
+                totals[c] = features[c] * factor
         for at in range(0 if loops[0] else (high - low) * width):
             filled[at] = cast(-sign * np.inf, zero) if sign else zero
         if mode == OPEN and sign == 0 and (width == 1 or span % LINE == 0):
@@ -144,16 +156,27 @@ def _scatter(mode: int, reduce: str) -> Any:
             for c in range(0 if is_reached[row] else width):
                 filled[row * width + c] = zero
 
-    scatter.__name__ = scatter.__qualname__ = f"scatter_{mode}_{reduce}"  # names its cache
-    return kernel(scatter)
+    gspmm.__name__ = gspmm.__qualname__ = f"gspmm_{mode}_{reduce}"  # names its cache
+    return kernel(gspmm)
 
 
 @functools.cache
-def _dot(mode: int) -> Any:
-    def dot(
+def _gsddmm(mode: int) -> Any:
+    def gsddmm(
         edges: Any, x: Any, y: Any, ends: Any, out: int, heads: int, width: int, gate: Any, zero: Any,
         low: int, high: int,
     ) -> None:  # fmt: skip
+        """Fill the blocks `low:high` of the edges.
+
+        Args:
+            edges: the address of int64 [2, E], and E.
+            x, y: the address of [rows, F], and its rows.
+            ends: those at which `x` and `y` are taken.
+            out: [E, heads], to fill.
+            width: F.
+            gate: its `a`, `b` and `edge`, each as an address and its rows; its end and slope; and the address of F
+                zeros.
+        """
         index, count, pitch, span = pointer(edges[0], np.int64(0)), edges[1], width * size_of(zero), width // heads
         for edge in range(low * _BLOCK, min(high * _BLOCK, count)):
             one = pointer(edge_row(x, ends[0], index, count, edge, pitch), zero)
@@ -175,8 +198,8 @@ def _dot(mode: int) -> Any:
                     total = add_freely(total, _gated(mode, rows, c, one[c] * other[c]))
                 pointer(out, zero)[edge * heads + head] = total
 
-    dot.__name__ = dot.__qualname__ = f"dot_{mode}"
-    return kernel(dot)
+    gsddmm.__name__ = gsddmm.__qualname__ = f"gsddmm_{mode}"
+    return kernel(gsddmm)
 
 
 def _run(function: Any, rows: int, values: int, *args: Any) -> None:
@@ -195,12 +218,12 @@ def operand(tensor: Tensor | None) -> tuple[int, int]:
 def _prepared(like: Tensor, gate: Gate, *tensors: Tensor | None) -> tuple[list[Any], tuple[Any, ...]]:
     """`tensors` as the kernels read them, with what the gate needs kept alive after them; and the gate's numbers."""
     dtype = accumulator(like.dtype)
-    ready = [each if each is None else dense(each, dtype) for each in (*tensors, gate.a, gate.b, gate.edge)]
+    ready = [tensor if tensor is None else dense(tensor, dtype) for tensor in (*tensors, gate.a, gate.b, gate.edge)]
     ready.append(like.new_zeros(like.shape[1], dtype=dtype) if gate.mode else None)
     return ready, (*map(operand, ready[-4:-1]), gate.end, gate.slope, operand(ready[-1])[0])
 
 
-def scatter(
+def gspmm(
     x: Tensor, weight: Tensor | None, index: Tensor, source: int, target: int, size: int, reduce: str, gate: Gate,
     loops: Tensor | None = None,
 ) -> Tensor:  # fmt: skip
@@ -209,13 +232,13 @@ def scatter(
     out, heads = empty((size, x.shape[1]), values.dtype), 1 if weight is None else weight.shape[1]
     operands = (index.data_ptr(), index.shape[1]), operand(values), operand(out), (source, target)
     rest = operand(weights)[0], operand(loops), heads, x.shape[1], numbers, ZERO[values.dtype]
-    _run(_scatter(gate.mode, reduce), size, index.shape[1] * x.shape[1], *operands, *rest)
+    _run(_gspmm(gate.mode, reduce), size, index.shape[1] * x.shape[1], *operands, *rest)
     return out if out.dtype is x.dtype else out.to(x.dtype)
 
 
-def dot(x: Tensor, y: Tensor, index: Tensor, source: int, target: int, heads: int, gate: Gate) -> Tensor:
+def gsddmm(x: Tensor, y: Tensor, index: Tensor, source: int, target: int, heads: int, gate: Gate) -> Tensor:
     (one, other, *_alive), numbers = _prepared(x, gate, x, y)
     count, out = index.shape[1], empty((index.shape[1], heads), one.dtype)
     operands = (index.data_ptr(), count), operand(one), operand(other), (source, target), out.data_ptr()
-    _run(_dot(gate.mode), count, count * x.shape[1], *operands, heads, x.shape[1], numbers, ZERO[one.dtype])
+    _run(_gsddmm(gate.mode), count, count * x.shape[1], *operands, heads, x.shape[1], numbers, ZERO[one.dtype])
     return out if out.dtype is x.dtype else out.to(x.dtype)

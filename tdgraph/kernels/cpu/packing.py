@@ -1,6 +1,7 @@
 """Cut a sequence of items into runs whose sizes stay within limits.
 
-`sizes` is [n, 2] and `limits` is (first size, second size, number of items). No single item is over a limit.
+`sizes` is [n, 2] and `order` is [n]. `limits` and `weights` have three entries: for the first size, the second size and
+the number of items. No single item is over a limit.
 """
 
 from __future__ import annotations

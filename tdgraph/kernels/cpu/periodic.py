@@ -75,12 +75,22 @@ def _keep_nearest(found: Any, start: int, stop: int, pos: Any, cell: Any, cap: i
 def _all_pairs(
     pos: Any, shares: Any, ptr: Any, cells: Any, reaches: Any, limit: float, cap: int, found: Any, first: int
 ) -> Any:
-    """Rows of `found`: source, target, shift. It stops before a target that might not fit, and says where."""
+    """Rows of `found`: source, target, shift. It stops before a target that might not fit, and says where.
+
+    Args:
+        pos, shares: float64 [N, 3], the positions and their fractional coordinates.
+        cells: float64 [3 * B, 3].
+        reaches: float64 [B, 3], how many cells the cutoff spans.
+        ptr: int64 [B + 1].
+        limit: the squared cutoff.
+        found: int64 [5, room], to fill.
+        first: the target to begin with.
+    """
     used, graph, columns = np.uint64(0), 0, found.shape[1]
     for target in range(first, len(pos)):
         while ptr[graph + 1] <= target:
             graph += 1
-        cell, reach, own, place = (
+        cell, reach, target_pos, place = (
             _matrix(cells, graph),
             _vector(reaches, graph),
             _vector(pos, target),
@@ -91,7 +101,7 @@ def _all_pairs(
             return target, np.int64(used)
         start = np.int64(used)
         for source in range(ptr[graph], ptr[graph + 1]):
-            gap, (u, v, w) = _less(_vector(pos, source), own), _less(place, _vector(shares, source))
+            gap, (u, v, w) = _less(_vector(pos, source), target_pos), _less(place, _vector(shares, source))
             low = np.int64(np.ceil(u - reach[0])), np.int64(np.ceil(v - reach[1])), np.int64(np.ceil(w - reach[2]))
             high = np.int64(np.floor(u + reach[0])), np.int64(np.floor(v + reach[1])), np.int64(np.floor(w + reach[2]))
             (a, b, c), sizes = low, (high[0] - low[0] + 1, high[1] - low[1] + 1, high[2] - low[2] + 1)
@@ -111,6 +121,7 @@ def _all_pairs(
 
 @kernel
 def _transpose(found: Any, count: int, index: Any, shifts: Any, start: int) -> None:
+    """Copy `count` columns of `found` [5, room] to `index` [2, E] and `shifts` [E, 3], from the edge `start` on."""
     for at in range(count):
         edge = np.uint64(start + at)
         index[0, edge], index[1, edge] = found[0, at], found[1, at]
@@ -129,7 +140,7 @@ def _first(total: int, index: Tensor, shifts: Tensor) -> Edges:
 
 
 def all_pairs(pos: Tensor, ptr: Tensor, lattice: Any, cutoff: float, cap: int, out: Edges | None) -> Edges:
-    arrays = [each.numpy() for each in (pos, lattice.shares, ptr, lattice.cell.view(-1, 3), lattice.reach)]
+    arrays = [tensor.numpy() for tensor in (pos, lattice.shares, ptr, lattice.cell.view(-1, 3), lattice.reach)]
     parts, done, room = [], 0, 48 * len(pos) + 1024
     while done < len(pos):
         found = np.empty((5, room), np.int64)
@@ -149,6 +160,13 @@ def _images(pos: Any, shares: Any, graphs: Any, cells: Any, reaches: Any, out: A
     """Each atom with each shift that brings it within reach of its system's first cell, in order. Returns their number.
 
     `out` is their positions, their atoms with their shifts, and the image of each atom in that cell; or has no rows.
+
+    Args:
+        pos, shares: float64 [N, 3], the positions and their fractional coordinates.
+        cells: float64 [3 * B, 3].
+        reaches: float64 [B, 3], how many cells the cutoff spans.
+        graphs: int64 [N].
+        out: float64 [images, 3], int32 [images, 4] and int64 [N].
     """
     (points, images, homes), count = out, 0
     for atom in range(len(pos)):
@@ -183,7 +201,16 @@ def _square_between(images: Any, image: int, home: int, pos: Any, cell: Any) -> 
 
 @kernel
 def _cap(runs: Any, firsts: Any, images: Any, homes: Any, pos: Any, graphs: Any, cells: Any, cap: int) -> int:
-    """Keep the `cap` shortest edges of each target. Returns the number of edges."""
+    """Keep the `cap` shortest edges of each target. Returns the number of edges.
+
+    Args:
+        runs: from `find`: the sources int32 [found], and where each image's begin and how many they are, int64
+            [images].
+        firsts: int64 [B + 1], the offsets of each system's images.
+        images: int32 [images, 4], an atom and its shift.
+        homes, graphs: int64 [N], each atom's image in the first cell, and its system.
+        pos, cells: float64 [N, 3] and [3 * B, 3].
+    """
     (found, starts, counts), total = runs, 0
     for target in range(len(pos)):
         home, first, cell = homes[target], firsts[graphs[target]], _matrix(cells, graphs[target])
@@ -200,7 +227,10 @@ def _cap(runs: Any, firsts: Any, images: Any, homes: Any, pos: Any, graphs: Any,
 
 @kernel
 def _settle(runs: Any, firsts: Any, images: Any, homes: Any, pos: Any, graphs: Any, cells: Any, limit: float) -> int:
-    """Keep or drop each edge that lies so near the cutoff that rounding has a say. Returns the number of edges."""
+    """Keep or drop each edge that lies so near the cutoff that rounding has a say. Returns the number of edges.
+
+    The arrays are those of `_cap`, and `limit` is the squared cutoff.
+    """
     (found, starts, counts), total = runs, 0
     for target in range(len(pos)):
         home, first, cell = homes[target], firsts[graphs[target]], _matrix(cells, graphs[target])
@@ -217,6 +247,16 @@ def _settle(runs: Any, firsts: Any, images: Any, homes: Any, pos: Any, graphs: A
 
 @kernel
 def _write(runs: Any, firsts: Any, images: Any, homes: Any, graphs: Any, index: Any, shifts: Any) -> None:
+    """Write the edges out, by target.
+
+    Args:
+        runs: from `find`: the sources int32 [found], and where each image's begin and how many they are, int64
+            [images].
+        firsts: int64 [B + 1], the offsets of each system's images.
+        images: int32 [images, 4], an atom and its shift.
+        homes, graphs: int64 [N], each atom's image in the first cell, and its system.
+        index, shifts: int64 [2, E or more] and [E or more, 3], to fill.
+    """
     (found, starts, counts), edge = runs, np.uint64(0)
     for target in range(len(homes)):
         home, first = homes[target], firsts[graphs[target]]
@@ -241,7 +281,7 @@ def among_images(
     pos: Tensor, ptr: Tensor, lattice: Any, cutoff: float, slack: float, cap: int, out: Edges | None
 ) -> Edges | None:
     """An ordinary search, from each atom's image in the first cell. None if its numbers do not fit int32."""
-    given = [each.numpy() for each in (pos, lattice.shares, lattice.graph, lattice.cell.view(-1, 3), lattice.reach)]
+    given = [tensor.numpy() for tensor in (pos, lattice.shares, lattice.graph, lattice.cell.view(-1, 3), lattice.reach)]
     if np.abs(given[1]).max() > MAX_POINTS // 4:
         return None
     homes = np.zeros(len(pos), np.int64)

@@ -28,11 +28,11 @@ def _explore(links: Any, members: Any, places: Any, count: int, hops: int) -> in
 @inline
 def _restrict(edges: Any, members: Any, places: Any, count: int, among: Any) -> None:
     """Fill `among` with the edges between the first `count` of `members`, which are numbered by their `places`."""
-    (ptr, col, chance), (starts, targets, chances), used = edges, among, 0
+    (ptr, col, probability), (starts, targets, probabilities), used = edges, among, 0
     for member in range(count):
         starts[member] = used
         for edge in range(ptr[members[member]], ptr[members[member] + 1]):
-            targets[used], chances[used] = places[col[edge]], chance[edge]
+            targets[used], probabilities[used] = places[col[edge]], probability[edge]
             used += targets[used] >= 0
     starts[count] = used
 
@@ -40,7 +40,7 @@ def _restrict(edges: Any, members: Any, places: Any, count: int, among: Any) -> 
 @inline
 def _advance(among: Any, count: int, first: int, states: Any, out: Any) -> None:
     """Fill `out` [walks, steps] for the members from `first` on."""
-    (starts, targets, chances), zero = among, np.float32(0)
+    (starts, targets, probabilities), zero = among, np.float32(0)
     blank = np.int64(states[0, -1].ctypes.data)  # that row stays 0
     states[0, :count] = 0
     for walk in range(len(out)):
@@ -51,7 +51,7 @@ def _advance(among: Any, count: int, first: int, states: Any, out: Any) -> None:
         for member in range(count):
             total = load_run(pointer(blank, zero))
             for at in range(np.uint64(starts[member]), np.uint64(starts[member + 1])):
-                total = add_run(total, pointer(source + 4 * RUN * targets[at], zero), chances[at])
+                total = add_run(total, pointer(source + 4 * RUN * targets[at], zero), probabilities[at])
             store_run(pointer(target + 4 * RUN * member, zero), total)
         for walk in range(len(out)):
             out[walk, step] = new[first + walk, walk]
@@ -59,6 +59,15 @@ def _advance(among: Any, count: int, first: int, states: Any, out: Any) -> None:
 
 @kernel
 def _walk(offsets: Any, edges: Any, links: Any, whole: int, out: Any) -> None:
+    """The return probabilities of all nodes.
+
+    Args:
+        offsets: int64 [B + 1], of the graphs' nodes.
+        edges: in CSR form: int64 [N + 1], the targets int64 [E], and the probabilities float32 [E].
+        links: likewise the offsets and the targets of the edges in both directions.
+        whole: the nodes up to which a graph is walked whole.
+        out: float32 [N, steps], to fill.
+    """
     (ptr, col, _), longest, most = edges, 0, 0
     for graph in range(len(offsets) - 1):
         first, stop = offsets[graph], offsets[graph + 1]

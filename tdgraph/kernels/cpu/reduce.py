@@ -1,6 +1,8 @@
 """`segment_reduce` on the CPU.
 
-A lone sum, mean or extreme of ordinary segments is one loop: see segment_loops.py. All else goes by statistics.
+A lone sum, mean, maximum or minimum of ordinary segments is one loop: see segment_loops.py. All else goes by
+statistics.
+
 Segments are cut into pieces that fit the cache. Each statistic is a short loop over a piece, so several of
 them cost one pass over memory. Threads take runs of pieces with equal numbers of rows, and the pieces of a
 long segment are merged in float64. The cuts depend on the width alone, so the thread count changes no bit.
@@ -25,11 +27,11 @@ from tdgraph.kernels.cpu.segment_loops import (
     ZERO,
     Arrays,
     SegmentLoop,
-    extreme_of,
+    can_run,
     finite,
     fold,
+    max_or_min_of,
     row_at,
-    suits,
     total_of,
 )
 from tdgraph.kernels.cpu.simd import RUN, fence, fill_run, stream_line, sum_run
@@ -65,7 +67,7 @@ START, STOP, SEGMENT, FIRST, LENGTH = range(5)  # a piece: its rows, its segment
 
 @kernel
 def _cut(ptr: Any, rows: int, limit: int) -> Any:
-    """The pieces [P, 5] of at most `limit` rows, at least one a segment. None if `ptr` is bad."""
+    """ptr: [B + 1] -> the pieces [P, 5] of at most `limit` rows, at least one a segment. None if `ptr` is bad."""
     count = 0
     if ptr[0] < 0 or ptr[-1] > rows:
         return None
@@ -103,8 +105,17 @@ def _product(out: Any, zeros: Any, x: Any, rows: int, width: int, zero: Any) -> 
 
 
 @kernel
-def _measure(pieces: Any, values: int, weights: int, outs: Any, width: int, zero: Any, low: int, high: int) -> None:
-    """Row p of each of `outs` = that statistic of piece p."""
+def _reduce_stats(
+    pieces: Any, values: int, weights: int, outs: Any, width: int, zero: Any, low: int, high: int
+) -> None:
+    """Row p of each of `outs` = that statistic of piece p.
+
+    Args:
+        pieces: int64 [P, 5].
+        values: [N, width].
+        weights: [N, width], read only for DOT.
+        outs: for each statistic the address of [P, width], to fill, or 0.
+    """
     pitch = width * size_of(zero)
     for p in range(low, high):
         rows, at = pieces[p, STOP] - pieces[p, START], p * pitch
@@ -142,7 +153,13 @@ def _measure(pieces: Any, values: int, weights: int, outs: Any, width: int, zero
 
 @kernel
 def _merge(pieces: Any, parts: Any, outs: Any, width: int, zero: Any) -> None:
-    """Turn statistics of pieces into those of segments. Each builds only on those numbered before it."""
+    """Turn statistics of pieces into those of segments. Each builds only on those numbered before it.
+
+    Args:
+        pieces: int64 [P, 5].
+        parts: for each statistic the address of [P, width], or 0.
+        outs: likewise of [B, width], to fill.
+    """
     totals = np.empty(width, np.float64)
     for stat in range(COUNT):
         if not outs[stat]:
@@ -167,8 +184,8 @@ def _merge(pieces: Any, parts: Any, outs: Any, width: int, zero: Any) -> None:
                 elif stat == MIN:
                     total = value if value < total or value != value else total
                 elif stat in (MAX_TIES, MIN_TIES):
-                    own = part_base[i + c]
-                    total += value if own == out_base[o + c] or own != own else 0.0
+                    piece_best = part_base[i + c]
+                    total += value if piece_best == out_base[o + c] or piece_best != piece_best else 0.0
                 elif stat in (MEAN, CENTRE):
                     total += share * value
                 elif stat == VAR:
@@ -209,7 +226,16 @@ def _add_term(stat: int, out: Any, x: Any, rows: int, width: int, g: Any, a: Any
 
 
 @kernel
-def _spread(pieces: Any, tensors: Any, stats: Any, grads: Any, width: int, zero: Any, low: int, high: int) -> None:
+def _broadcast_grads(
+    pieces: Any, tensors: Any, stats: Any, grads: Any, width: int, zero: Any, low: int, high: int
+) -> None:
+    """Give the rows of the pieces `low:high` the terms that ../statistics.py lists.
+
+    Args:
+        pieces: int64 [P, 5].
+        tensors: the addresses of the result, `x` and `weight`, each [N, width].
+        stats, grads: for each statistic the address of [B, width], or 0.
+    """
     result, values, weights = tensors
     pitch = width * size_of(zero)
     scratch = np.empty(width, np.float64)
@@ -281,7 +307,7 @@ def _run(function: Any, elements: int, pieces: Any, *args: Any) -> None:
         function(pieces, *args, 0, len(pieces))
 
 
-def measure(x: Tensor, ptr: Tensor, want: Sequence[int], weight: Tensor | None = None) -> Stats:
+def reduce_stats(x: Tensor, ptr: Tensor, want: Sequence[int], weight: Tensor | None = None) -> Stats:
     (rows, width), segments, dtype = x.shape, ptr.shape[0] - 1, accumulator(x.dtype)
     pieces, zero = _pieces(ptr, rows, width), ZERO[dtype]
     outs = parts = {stat: x.new_empty((segments, width), dtype=dtype) for stat in want}
@@ -289,13 +315,13 @@ def measure(x: Tensor, ptr: Tensor, want: Sequence[int], weight: Tensor | None =
         if len(pieces) > segments:
             parts = {stat: x.new_empty((len(pieces), width), dtype=dtype) for stat in want}
         values, weights = _widened(x, dtype), _widened(weight, dtype)
-        _run(_measure, rows * width, pieces, values[1], weights[1], _addresses(parts), width, zero)
+        _run(_reduce_stats, rows * width, pieces, values[1], weights[1], _addresses(parts), width, zero)
         if parts is not outs:
             _merge(pieces, _addresses(parts), _addresses(outs), width, zero)
     return outs
 
 
-def spread(
+def broadcast_grads(
     x: Tensor | None,
     ptr: Tensor,
     stats: Stats,
@@ -312,7 +338,7 @@ def spread(
     if len(pieces) and width:
         values, weights = _widened(x, wide), _widened(weight, wide)
         args = (out.data_ptr(), values[1], weights[1]), _addresses(stats), _addresses(grads), width, ZERO[wide]
-        _run(_spread, rows * width, pieces, *args)
+        _run(_broadcast_grads, rows * width, pieces, *args)
     return out if wide is dtype else out.to(dtype)
 
 
@@ -354,22 +380,22 @@ def _sums_backward(mean: bool, ptr: Any, low: int, high: int, width: int, at: Ar
     fence()
 
 
-def _extremes(least: bool, ptr: Any, low: int, high: int, width: int, at: Arrays, zero: Any) -> None:
+def _max_or_min(least: bool, ptr: Any, low: int, high: int, width: int, at: Arrays, zero: Any) -> None:
     for s in range(low, high):
         x = row_at(at.x, ptr[s], width, zero)
-        extreme_of(least, row_at(at.out, s, width, zero), x, ptr[s + 1] - ptr[s], width, zero)
+        max_or_min_of(least, row_at(at.out, s, width, zero), x, ptr[s + 1] - ptr[s], width, zero)
 
 
-def _extremes_backward(flag: bool, ptr: Any, low: int, high: int, width: int, at: Arrays, zero: Any) -> None:
-    """One pass gives each extreme the whole gradient. Only ties need a second."""
+def _max_or_min_backward(flag: bool, ptr: Any, low: int, high: int, width: int, at: Arrays, zero: Any) -> None:
+    """One pass gives each maximum or minimum the whole gradient. Only ties need a second."""
     ties = pointer(at.scratch, zero)
     for s in range(low, high):
         rows, x, out = ptr[s + 1] - ptr[s], row_at(at.x, ptr[s], width, zero), row_at(at.out, ptr[s], width, zero)
-        top, grad, hits = row_at(at.extremes, s, width, zero), row_at(at.grad, s, width, zero), np.int32(0)
+        top, grad, hits = row_at(at.best, s, width, zero), row_at(at.grad, s, width, zero), np.int32(0)
         if width == 1:
-            best, whole = top[0], grad[0]
+            peak, whole = top[0], grad[0]
             for r in range(rows):
-                hit = (x[r] == best) | (x[r] != x[r])
+                hit = (x[r] == peak) | (x[r] != x[r])
                 out[r], hits = whole if hit else zero, cast(hits + hit, hits)
         else:
             for r in range(rows):
@@ -385,30 +411,30 @@ def _extremes_backward(flag: bool, ptr: Any, low: int, high: int, width: int, at
 
 
 _SUMS = SegmentLoop(_sums, fills_rows=False, is_light=True), SegmentLoop(_sums_backward, fills_rows=True, is_light=True)
-_EXTREMES = SegmentLoop(_extremes, fills_rows=False), SegmentLoop(_extremes_backward, fills_rows=True)
+_MAX_OR_MIN = SegmentLoop(_max_or_min, fills_rows=False), SegmentLoop(_max_or_min_backward, fills_rows=True)
 # The loops of the forward and the backward pass, and their flag.
 _LOOPS: dict[tuple[str, ...], Any] = {
     ("sum",): (*_SUMS, False),
     ("mean",): (*_SUMS, True),
-    ("max",): (*_EXTREMES, False),
-    ("min",): (*_EXTREMES, True),
+    ("max",): (*_MAX_OR_MIN, False),
+    ("min",): (*_MAX_OR_MIN, True),
 }
 
 
 def forward(x: Tensor, ptr: Tensor, names: tuple[str, ...], for_backward: bool) -> list[Tensor]:
     loops, rows = _LOOPS.get(names), x.shape[0]
-    if loops is None or not suits(ptr, rows, x):
-        return statistics.forward(measure, x, ptr, names, for_backward)
+    if loops is None or not can_run(ptr, rows, x):
+        return statistics.forward(reduce_stats, x, ptr, names, for_backward)
     result = loops[0].run(loops[2], ptr, rows, dense(x))
     # The caller may write to its result. The loop counts the ties itself.
-    return [result, result.clone()] if for_backward and loops[0] is _EXTREMES[0] else [result]
+    return [result, result.clone()] if for_backward and loops[0] is _MAX_OR_MIN[0] else [result]
 
 
 def backward(
     x: Tensor | None, ptr: Tensor, names: tuple[str, ...], kept: Sequence[Tensor], grads: Sequence[Tensor], rows: int
 ) -> Tensor:
     loops = _LOOPS.get(names)
-    if loops is None or not suits(ptr, rows, grads[0]):
-        return statistics.backward(spread, x, ptr, names, kept, grads, rows)
-    x, extremes = (dense(x), kept[0].contiguous()) if kept and x is not None else (None, None)
-    return loops[1].run(loops[2], ptr, rows, x, dense(grads[0]), extremes)
+    if loops is None or not can_run(ptr, rows, grads[0]):
+        return statistics.backward(broadcast_grads, x, ptr, names, kept, grads, rows)
+    x, best = (dense(x), kept[0].contiguous()) if kept and x is not None else (None, None)
+    return loops[1].run(loops[2], ptr, rows, x, dense(grads[0]), best)

@@ -185,6 +185,15 @@ def find(x: Any, y: Any, ptr_x: Any, ptr_y: Any, wanted: Any, options: Any) -> A
     """The sources of each target that is `wanted`, as a run of `found` that counts within its graph.
 
     A source whose squared distance is `sure` or more has its bits inverted, provided that `cap` is all the sources.
+
+    Args:
+        x, y: float64 [N, D] and [M, D], the sources and the targets.
+        ptr_x, ptr_y: int64 [B + 1].
+        wanted: bool [M].
+        options: the squared cutoff, `sure`, `cap`, whether `x` is `y`, and whether a target skips itself.
+
+    Returns:
+        `found`, int32; each target's start in it and its count, int64 [M]; the edges; and whether the cap left any out.
     """
     limit, sure, cap, is_same, skip_self = options
     width, longest = x.shape[1], 0
@@ -240,6 +249,7 @@ def find(x: Any, y: Any, ptr_x: Any, ptr_y: Any, wanted: Any, options: Any) -> A
 
 @kernel
 def _write(found: Any, starts: Any, counts: Any, ptr_x: Any, ptr_y: Any, sources: Any, targets: Any) -> None:
+    """Fill `sources` and `targets` [E] from the results of `find`, for the offsets `ptr_x` and `ptr_y` [B + 1]."""
     edge = 0
     for graph in range(len(ptr_x) - 1):
         first = ptr_x[graph]

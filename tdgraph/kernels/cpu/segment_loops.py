@@ -1,6 +1,6 @@
 """Loops over whole segments, which finish each one while it is in the cache.
 
-They cost less to start than the pieces of reduce.py. Threads take runs of segments, so `suits` leaves an input
+They cost less to start than the pieces of reduce.py. Threads take runs of segments, so `can_run` leaves an input
 that one segment dominates to the pieces.
 
 A loop takes `(flag, ptr, low, high, width, at, zero)`: it does the segments `low:high`, of the type of `zero`.
@@ -30,10 +30,10 @@ ZERO: dict[torch.dtype, Any] = {torch.float32: np.float32(0), torch.float64: np.
 class Arrays(NamedTuple):
     """The addresses that a loop works on, and the rows of `x`."""
 
-    x: int
-    grad: int
-    out: int
-    extremes: int
+    x: int  # [N, F]
+    grad: int  # of the shape of the forward pass's result
+    out: int  # [B, F] or [N, F], to fill
+    best: int  # [B, F], the maxima or minima that the forward pass found
     scratch: np.int64  # three rows of 8 bytes a column
     rows: int
 
@@ -114,7 +114,7 @@ def total_of(
 
 
 @inline
-def extreme_of(least: bool, out: Any, x: Any, rows: int, width: int, zero: Any) -> None:
+def max_or_min_of(least: bool, out: Any, x: Any, rows: int, width: int, zero: Any) -> None:
     far = cast(np.inf if rows else 0.0, zero)
     if least:
         fold(MIN, out, x, rows, width, x, x, far)
@@ -132,14 +132,14 @@ def _offsets_fit(ptr: Any, low: int, high: int, rows: int) -> bool:
 
 @kernel
 def _longest(offsets: int, count: int, rows: int) -> int:
-    """The rows of the longest segment; all of them if the offsets are bad."""
+    """The rows of the longest segment of `offsets`, int64 [count + 1]; all `rows` if those are bad."""
     ptr, longest = pointer(offsets, np.int64(0)), 0
     for s in range(count):
         longest = max(longest, ptr[s + 1] - ptr[s])
     return longest if count and _offsets_fit(ptr, 0, count, rows) else rows
 
 
-def suits(ptr: Tensor, rows: int, like: Tensor) -> bool:
+def can_run(ptr: Tensor, rows: int, like: Tensor) -> bool:
     """Whether a loop can do `rows` rows of the type and width of `like`, and no segment would hold up threads.
 
     The number of threads has no say, so that it changes no bit.
@@ -153,7 +153,13 @@ def _over_range(loop: Callable[..., None], fills_rows: bool) -> Any:
     body = inline(loop)
 
     def over_range(flag: bool, sizes: Any, tensors: Any, zero: Any, low: int, high: int) -> bool:
-        """Do the segments `low:high`. False, with nothing done, if their offsets are bad."""
+        """Do the segments `low:high`. False, with nothing done, if their offsets are bad.
+
+        Args:
+            flag: passed on to the loop.
+            sizes: B, N and F.
+            tensors: the addresses of `ptr` [B + 1], and of the `x`, `grad`, `out` and `best` of `Arrays`.
+        """
         (count, rows, width), ptr, out = sizes, pointer(tensors[0], np.int64(0)), pointer(tensors[3], zero)
         if not _offsets_fit(ptr, low, high, rows):
             return False
@@ -186,9 +192,9 @@ class SegmentLoop:
         self.threaded_elements = THREADED_ELEMENTS * (4 if is_light else 1)
 
     def run(
-        self, flag: bool, ptr: Tensor, rows: int, x: Any, grad: Tensor | None = None, extremes: Tensor | None = None
+        self, flag: bool, ptr: Tensor, rows: int, x: Any, grad: Tensor | None = None, best: Tensor | None = None
     ) -> Tensor:
-        """The tensors are contiguous, of one type, and pass `suits`."""
+        """The tensors are contiguous, of one type, and pass `can_run`."""
         like = x if grad is None else grad
         count, width, dtype = ptr.shape[0] - 1, like.shape[1], like.dtype
         size, is_small = rows if self.fills_rows else count, (rows + count) * width < THREADED_ELEMENTS
@@ -198,7 +204,7 @@ class SegmentLoop:
             0 if x is None else x.data_ptr(),
             0 if grad is None else grad.data_ptr(),
             out.data_ptr(),
-            0 if extremes is None else extremes.data_ptr(),
+            0 if best is None else best.data_ptr(),
         )
         if rows * width >= self.threaded_elements and torch.get_num_threads() > 1:
             offsets = ptr.numpy()

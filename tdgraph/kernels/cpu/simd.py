@@ -119,8 +119,8 @@ def add_line(context: Any, totals: Any, items: Any, at: Any, factor: Any) -> Any
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         factors = splat(builder, args[3], LINE)
-        target, source = (_line(builder, each, args[2], factors.type) for each in args[:2])
-        total, values = (_load(builder, each, factors.type) for each in (target, source))
+        target, source = (_line(builder, base, args[2], factors.type) for base in args[:2])
+        total, values = (_load(builder, line, factors.type) for line in (target, source))
         builder.store(_fused(builder, total, values, factors), target, align=1)
 
     return types.void(totals, items, types.int64, items.dtype), generate
@@ -132,7 +132,7 @@ def scale_line(context: Any, out: Any, items: Any, at: Any, factor: Any) -> Any:
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         factors = splat(builder, args[3], LINE)
-        target, source = (_line(builder, each, args[2], factors.type) for each in args[:2])
+        target, source = (_line(builder, base, args[2], factors.type) for base in args[:2])
         builder.store(builder.fmul(_load(builder, source, factors.type), factors), target, align=1)
 
     return types.void(out, items, types.int64, items.dtype), generate
@@ -144,7 +144,7 @@ def dot_line(context: Any, one: Any, other: Any, at: Any) -> Any:
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         kind = ir.VectorType(context.get_value_type(one.dtype), LINE)
-        lines = (_load(builder, builder.gep(each, [args[2]]), kind) for each in args[:2])
+        lines = (_load(builder, builder.gep(base, [args[2]]), kind) for base in args[:2])
         return _total(builder, builder.fmul(*lines))
 
     return one.dtype(one, other, types.int64), generate
@@ -170,14 +170,14 @@ def add_product(context: Any, items: Any, c: Any, a: Any, b: Any, depth: Any) ->
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         scalar = context.get_value_type(items.dtype)
-        kind, (c, a, b) = ir.VectorType(scalar, LINE), (cgutils.unpack_tuple(builder, each) for each in args[1:4])
+        kind, (c, a, b) = ir.VectorType(scalar, LINE), (cgutils.unpack_tuple(builder, matrix) for matrix in args[1:4])
 
         def row(matrix: Any, number: Any) -> Any:
             return builder.add(matrix[0], builder.mul(matrix[1], number))
 
-        numbers = [args[4].type(each) for each in range(LINES)]
-        targets = [_line(builder, args[0], row(c, each), kind) for each in numbers]
-        totals = [cgutils.alloca_once_value(builder, _load(builder, each, kind)) for each in targets]
+        numbers = [args[4].type(number) for number in range(LINES)]
+        targets = [_line(builder, args[0], row(c, number), kind) for number in numbers]
+        totals = [cgutils.alloca_once_value(builder, _load(builder, target, kind)) for target in targets]
         with cgutils.for_range(builder, args[4]) as loop:
             line = _load(builder, builder.gep(args[0], [row(b, loop.index)]), kind)
             for number, total in zip(numbers, totals):

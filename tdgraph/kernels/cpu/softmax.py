@@ -7,8 +7,17 @@ from typing import Any
 from torch import Tensor
 
 from tdgraph.kernels import statistics
-from tdgraph.kernels.cpu.reduce import measure, spread
-from tdgraph.kernels.cpu.segment_loops import NARROW, Arrays, SegmentLoop, extreme_of, finite, row_at, suits, total_of
+from tdgraph.kernels.cpu.reduce import broadcast_grads, reduce_stats
+from tdgraph.kernels.cpu.segment_loops import (
+    NARROW,
+    Arrays,
+    SegmentLoop,
+    can_run,
+    finite,
+    max_or_min_of,
+    row_at,
+    total_of,
+)
 from tdgraph.kernels.cpu.tools import cast, exp, pointer
 from tdgraph.kernels.memory import dense
 from tdgraph.kernels.statistics import DOT, SUM
@@ -24,7 +33,7 @@ def _softmax(flag: bool, ptr: Any, low: int, high: int, width: int, at: Arrays, 
             stop += 1
         for s in range(low, stop):
             rows, x, y = ptr[s + 1] - ptr[s], row_at(at.x, ptr[s], width, zero), row_at(at.out, ptr[s], width, zero)
-            extreme_of(False, row, x, rows, width, zero)
+            max_or_min_of(False, row, x, rows, width, zero)
             for c in range(width):
                 row[c] = finite(row[c])
             for r in range(rows):
@@ -61,12 +70,12 @@ _FORWARD, _BACKWARD = SegmentLoop(_softmax, fills_rows=True), SegmentLoop(_softm
 
 
 def forward(x: Tensor, ptr: Tensor) -> Tensor:
-    if suits(ptr, x.shape[0], x):
+    if can_run(ptr, x.shape[0], x):
         return _FORWARD.run(False, ptr, x.shape[0], dense(x))
-    return statistics.softmax(measure, spread, x, ptr)
+    return statistics.softmax(reduce_stats, broadcast_grads, x, ptr)
 
 
 def backward(y: Tensor, ptr: Tensor, grad: Tensor) -> Tensor:
-    if suits(ptr, y.shape[0], y):
+    if can_run(ptr, y.shape[0], y):
         return _BACKWARD.run(False, ptr, y.shape[0], dense(y), dense(grad, y.dtype))
-    return statistics.softmax_backward(measure, spread, y, ptr, grad)
+    return statistics.softmax_backward(reduce_stats, broadcast_grads, y, ptr, grad)

@@ -21,6 +21,7 @@ def _side(pos: Any, start: int, end: int) -> tuple[Any, Any, Any]:
 
 @kernel
 def _choose(pos: Any, corners: Any, ptr: Any, draws: Any) -> tuple[Any, Any]:
+    """pos: [N, 3], corners: [3, faces], ptr: [B + 1], draws: [B, K] in 0:1 -> faces [B, K] by area, and areas [B]."""
     bounds, totals, chosen = np.empty(ptr[-1]), np.zeros(len(draws)), np.zeros(draws.shape, np.int64)
     for s in range(len(draws)):
         for face in range(ptr[s], ptr[s + 1]):
@@ -39,6 +40,7 @@ def _choose(pos: Any, corners: Any, ptr: Any, draws: Any) -> tuple[Any, Any]:
 
 @kernel
 def _points(pos: Any, corners: Any, shares: Any) -> Any:
+    """pos: [N, 3], corners: [3, K], shares: [2, K] of a face's two sides -> the points [K, 3]."""
     out = np.empty((corners.shape[1], 3), pos.dtype)
     for at in range(len(out)):
         origin = corners[0, at]

@@ -56,6 +56,7 @@ def run_threaded(function: Any, starts: np.ndarray, stop: int, *args: Any) -> bo
 
 @kernel
 def _cuts(starts: Any, stop: int, threads: int) -> Any:
+    """starts: [items], each one's first row -> [threads + 1], the offsets of runs with about equally many rows."""
     cuts = np.full(threads + 1, len(starts), np.int64)
     for thread in range(threads if len(starts) else 0):
         target, low, high = starts[0] + (stop - starts[0]) * thread // threads, 0, len(starts)

@@ -14,7 +14,15 @@ from tdgraph.kernels.memory import empty
 
 @kernel
 def _pairs(row: Any, col: Any, shifts: Any, order: Any, ptr: Any, out: Any) -> int:
-    """It only counts them if `out` has no columns."""
+    """Write the paths, and return their number.
+
+    Args:
+        row, col: int64 [E], the sources and the targets.
+        shifts: int64 [E, 3 or 0].
+        order: int64 [E], the edges by target and then by source.
+        ptr: int64 [nodes + 1], the offsets of each target's edges in `order`.
+        out: int64 [5, T or more], to fill: i, j, k, kj and ji. If it has no columns, the paths are only counted.
+    """
     count = 0
     for ji in range(len(row)):
         for at in range(np.uint64(ptr[row[ji]]), np.uint64(ptr[row[ji] + 1])):

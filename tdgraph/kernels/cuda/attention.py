@@ -70,19 +70,36 @@ def attention_kernel(
     value_width: tl.tensor, seed: tl.tensor, threshold: tl.tensor, gain: tl.tensor, scale: tl.tensor,
     JOB: tl.constexpr, C: tl.constexpr,
 ) -> None:  # fmt: skip
-    """`notes` has two values for each query and head: the logarithm of its normalizer, and its mean slope."""
+    """One head of a block of ROWS rows: its result, or its gradients.
+
+    Args:
+        q, k: [N, heads, width].
+        v, grad: [N, heads, value_width]. `grad` is the result's gradient, and is not read for RESULT.
+        out: to fill: the result [N, heads, value_width], or the gradient of q or of k [N, heads, width].
+        other_out: [N, heads, value_width], to fill for TO_KEYS: the gradient of v.
+        notes: [N, heads, 2]: the logarithm of a query's normalizer, and its mean slope. TO_QUERIES fills it for
+            TO_KEYS.
+        bounds: int64 [B + 1], the offsets, clamped to the rows.
+        ends: int64 [B], the running sum of the segments' blocks.
+        owners: int64 [blocks], the segment of each block, or B for a spare one.
+        seed: int64 [], for the dropout.
+        threshold: a weight is kept if its draw is at least this.
+        gain, scale: the bits of a float64: the factor on a kept weight, and that on the scores.
+        JOB: RESULT, TO_QUERIES or TO_KEYS.
+        C: the lanes of a block, at least both widths.
+    """
     wide: tl.constexpr = notes.dtype.element_ty
     block, head = tl.program_id(0) // heads, tl.program_id(0) % heads
     segment = tl.load(owners + block)
     start, stop = tl.load(bounds + segment, segment < B, 0), tl.load(bounds + segment + 1, segment < B, 0)
-    own = start + (block - tl.load(ends + segment - 1, segment > 0, 0)) * ROWS + tl.arange(0, ROWS)
+    block_rows = start + (block - tl.load(ends + segment - 1, segment > 0, 0)) * ROWS + tl.arange(0, ROWS)
     at, factor = (stop, head, heads, tl.arange(0, C)), scale.to(tl.int64).to(tl.float64, bitcast=True).to(wide)
     drop = _mixed(tl.load(seed), head), threshold, gain.to(tl.int64).to(tl.float64, bitcast=True).to(wide)
     first, second = tl.zeros((ROWS, C), wide), tl.zeros((ROWS, C), wide)
     level, mean = tl.zeros((ROWS,), wide), tl.zeros((ROWS,), wide)
     if JOB != TO_KEYS:
         top, total, done = level - INF, level, start
-        queries = _read(q, own, width, at, wide) * factor
+        queries = _read(q, block_rows, width, at, wide) * factor
         while done < stop:
             key = done + tl.arange(0, ROWS)
             scores = tl.where((key < stop)[None, :], _product(queries, tl.trans(_read(k, key, width, at, wide))), -INF)
@@ -90,22 +107,22 @@ def attention_kernel(
             base = tl.where(higher == -INF, 0, higher)
             weights, shrink = tl.exp(scores - base[:, None]), tl.exp(top - base)
             first = first * shrink[:, None] + _product(
-                _kept(weights, own, key, drop), _read(v, key, value_width, at, wide)
+                _kept(weights, block_rows, key, drop), _read(v, key, value_width, at, wide)
             )
             top, total, done = higher, total * shrink + tl.sum(weights, 1), done + ROWS
         first, level = first / total[:, None], top + tl.log(total)
     if JOB == RESULT:
-        _write(out, first, own, value_width, at)
+        _write(out, first, block_rows, value_width, at)
     else:
         if JOB == TO_QUERIES:
-            mean, first = tl.sum(first * _read(grad, own, value_width, at, wide), 1), second
-            tl.store(notes + (own * heads + head) * 2, level, own < stop)
-            tl.store(notes + (own * heads + head) * 2 + 1, mean, own < stop)
+            mean, first = tl.sum(first * _read(grad, block_rows, value_width, at, wide), 1), second
+            tl.store(notes + (block_rows * heads + head) * 2, level, block_rows < stop)
+            tl.store(notes + (block_rows * heads + head) * 2 + 1, mean, block_rows < stop)
         done = start
         while done < stop:
-            query, key = own, done + tl.arange(0, ROWS)
+            query, key = block_rows, done + tl.arange(0, ROWS)
             if JOB == TO_KEYS:
-                query, key = key, own
+                query, key = key, block_rows
                 level = tl.load(notes + (query * heads + head) * 2, query < stop, 0)
                 mean = tl.load(notes + (query * heads + head) * 2 + 1, query < stop, 0)
             rows, keys = _read(q, query, width, at, wide) * factor, _read(k, key, width, at, wide)
@@ -119,16 +136,16 @@ def attention_kernel(
             else:
                 first += _product(slopes, keys) * factor
             done += ROWS
-        _write(out, first, own, width, at)
+        _write(out, first, block_rows, width, at)
         if JOB == TO_KEYS:
-            _write(other_out, second, own, value_width, at)
+            _write(other_out, second, block_rows, value_width, at)
 
 
 def _launcher(
     grad: Tensor, q: Tensor, k: Tensor, v: Tensor, ptr: Tensor, seed: Tensor, dropout: float, scale: float
 ) -> Callable[..., list[Tensor]]:
     """The number of blocks is a bound that needs no look at `ptr`. Spare blocks belong to no segment."""
-    tensors, (count, heads, width) = [dense(each) for each in (q, k, v, grad)], q.shape
+    tensors, (count, heads, width) = [dense(tensor) for tensor in (q, k, v, grad)], q.shape
     bounds = ptr.long().clamp(0, count).cummax(0)[0]
     ends = ((bounds.diff() + ROWS.value - 1) // ROWS.value).cumsum(0)
     blocks = min(count // ROWS.value + len(ends), count)
@@ -142,7 +159,7 @@ def _launcher(
         options["maxnreg"] = 255
 
     def launch(job: tl.constexpr, *likes: Tensor) -> list[Tensor]:
-        outs = [each.new_zeros(each.shape) for each in likes]
+        outs = [like.new_zeros(like.shape) for like in likes]
         with torch.cuda.device_of(q):
             attention_kernel[(blocks * heads,)](*tensors, outs[0], outs[-1], *rest, job.value, lanes, **options)
         return outs

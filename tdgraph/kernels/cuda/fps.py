@@ -17,6 +17,16 @@ def fps_kernel(
     axes: tl.tensor, ptr: tl.tensor, offsets: tl.tensor, firsts: tl.tensor, nearest: tl.tensor, out: tl.tensor,
     N: tl.tensor, width: tl.tensor,
 ) -> None:  # fmt: skip
+    """Choose the points of one graph.
+
+    Args:
+        axes: float64 [width, N], the points by coordinate.
+        ptr: int64 [B + 1], the offsets of the graphs' points.
+        offsets: int64 [B + 1], the offsets of the graphs' choices in `out`.
+        firsts: int64 [B], the first choice, counted within its graph.
+        nearest: float64 [N], infinite at first: each point's squared distance from the nearest choice.
+        out: int64 [offsets[-1]], to fill.
+    """
     graph = tl.program_id(0).to(tl.int64)
     start, stop = tl.load(ptr + graph), tl.load(ptr + graph + 1)
     slot, end, latest = tl.load(offsets + graph), tl.load(offsets + graph + 1), start + tl.load(firsts + graph)

@@ -55,7 +55,15 @@ def gather_kernel(
     table: tl.tensor, where_at: tl.tensor, jobs_at: tl.tensor, tensors_at: tl.tensor,
     sets: tl.tensor, columns: tl.tensor, real: tl.tensor, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    """`table` holds ptrs, where, the jobs and the tensors. Segments from `real` on are padding."""
+    """Copy one job of one of S segments.
+
+    Args:
+        table: int64, end to end: ptrs [sets, S + 1], where [sets + 1, real], the jobs [jobs, JOB] and the tensors
+            [parts, columns, 5]. Addresses in it lead to the sources and the results.
+        where_at, jobs_at, tensors_at: the offsets of the last three in `table`.
+        real: segments from this one on are padding.
+        BLOCK: the items copied at once.
+    """
     segment, count = tl.program_id(0).to(tl.int64), tl.num_programs(0).to(tl.int64)
     job = table + jobs_at + tl.program_id(1) * JOB
     column, ragged, target = tl.load(job + COLUMN), tl.load(job + SET), tl.load(job + TARGET)
@@ -117,8 +125,8 @@ def copy(
     device: torch.device,
 ) -> tuple[list[Tensor], int]:
     jobs = _jobs(columns, outs, ptrs[:, -1].tolist())
-    parts = [each.reshape(-1) for each in (ptrs, where, jobs, tensors)]
-    ends = np.cumsum([len(each) for each in parts]).tolist()
+    parts = [array.reshape(-1) for array in (ptrs, where, jobs, tensors)]
+    ends = np.cumsum([len(part) for part in parts]).tolist()
     host = torch.empty(ends[-1], dtype=torch.int64, device="cpu", pin_memory=device.type == "cuda")
     np.concatenate(parts, out=host.numpy())
     table = host.to(device, non_blocking=True)

@@ -43,10 +43,10 @@ def _mix(weights: tl.tuple, a: tl.tuple, b: tl.tuple, c: tl.tuple) -> tl.tuple:
 
 
 @triton.jit
-def _axis(row: tl.tuple, own: tl.tensor, volume: tl.tensor, cell: tl.tuple, radius: tl.tensor) -> tl.tuple:
+def _axis(row: tl.tuple, is_periodic: tl.tensor, volume: tl.tensor, cell: tl.tuple, radius: tl.tensor) -> tl.tuple:
     """From a row of the Gram matrix's adjugate: the reciprocal vector, the reach in cells, and the shifts to try."""
     dual = _mix((row[0] / volume, row[1] / volume, row[2] / volume), cell[0], cell[1], cell[2])
-    reach = tl.where(own, tl.sqrt(_dot(dual, dual)) * radius, 0)
+    reach = tl.where(is_periodic, tl.sqrt(_dot(dual, dual)) * radius, 0)
     return dual, reach, tl.floor(2 * reach) + 1
 
 
@@ -76,12 +76,12 @@ def _pad(block: tl.tensor, N: tl.tensor, ends: tl.tensor, outs: tl.tuple, size: 
 @triton.jit
 def _squares(system: tl.tuple, candidates: tl.tuple, done: tl.tensor) -> tl.tuple:
     """The next sources and shifts, and their squared distances, which are infinite for those that do not count."""
-    pos, target, own, cell, duals, reach, limit = system
-    first, count, each, along_v, along_w = candidates
+    pos, target, target_pos, cell, duals, reach, limit = system
+    first, count, shifts_per_atom, along_v, along_w = candidates
     at = done + tl.arange(0, LANES)
-    source, image = first + at // each, (at % each).to(tl.int32)
+    source, image = first + at // shifts_per_atom, (at % shifts_per_atom).to(tl.int32)
     other = _vector(pos + 3 * source, at < count)
-    gap = other[0] - own[0], other[1] - own[1], other[2] - own[2]
+    gap = other[0] - target_pos[0], other[1] - target_pos[1], other[2] - target_pos[2]
     shift = (
         tl.ceil(-_dot(gap, duals[0]) - reach[0]) + image // (along_v * along_w),
         tl.ceil(-_dot(gap, duals[1]) - reach[1]) + image // along_w % along_v,
@@ -95,7 +95,7 @@ def _squares(system: tl.tuple, candidates: tl.tuple, done: tl.tensor) -> tl.tupl
 
 
 @triton.jit
-def _survey(system: tl.tuple, candidates: tl.tuple, bound: tl.tensor) -> tl.tuple:
+def _count_within(system: tl.tuple, candidates: tl.tuple, bound: tl.tensor) -> tl.tuple:
     """How many edges have a square of at most `bound`, and the squares on either side of it."""
     found, done = tl.zeros((), tl.int64), tl.zeros((), tl.int64)
     below, above = tl.zeros((), tl.float64), tl.full((), INF, tl.float64)
@@ -144,7 +144,7 @@ def _edges(
     first, last = tl.load(ptr + graph), tl.load(ptr + graph + 1)
     in_order = (first >= 0) & (first <= target) & (target < last) & (last <= N)
     in_order &= (tl.load(ptr) == 0) & (tl.load(ptr + B) == N)
-    own = _vector(pos + 3 * target, True)
+    target_pos = _vector(pos + 3 * target, True)
     p, q, r = tl.load(pbc + 3 * graph) != 0, tl.load(pbc + 3 * graph + 1) != 0, tl.load(pbc + 3 * graph + 2) != 0
     a, b, c = _vector(cells + 9 * graph, p), _vector(cells + 9 * graph + 3, q), _vector(cells + 9 * graph + 6, r)
     one = tl.where(p, _dot(a, a), 1), _dot(a, b), _dot(a, c)
@@ -158,24 +158,26 @@ def _edges(
     if not FILL:
         tl.store(flags + BAD_PTR, graph, in_order == 0)
         tl.store(
-            flags + BAD_POS, graph, ((tl.abs(own[0]) < FAR) & (tl.abs(own[1]) < FAR) & (tl.abs(own[2]) < FAR)) == 0
+            flags + BAD_POS,
+            graph,
+            ((tl.abs(target_pos[0]) < FAR) & (tl.abs(target_pos[1]) < FAR) & (tl.abs(target_pos[2]) < FAR)) == 0,
         )
         tl.store(flags + SINGULAR, graph, is_solid == 0)
         tl.store(flags + TOO_MANY, graph, is_solid & (is_few == 0))
     is_fine = in_order & is_solid & is_few
     along_v, along_w = tl.where(is_fine, size_v, 1).to(tl.int32), tl.where(is_fine, size_w, 1).to(tl.int32)
-    each = tl.where(is_fine, size_u, 1).to(tl.int32) * along_v * along_w
-    system = pos, target, own, (a, b, c), (u, v, w), (reach_u, reach_v, reach_w), cutoff * cutoff
-    candidates = first, tl.where(is_fine, (last - first) * each, 0), each, along_v, along_w
+    shifts_per_atom = tl.where(is_fine, size_u, 1).to(tl.int32) * along_v * along_w
+    system = pos, target, target_pos, (a, b, c), (u, v, w), (reach_u, reach_v, reach_w), cutoff * cutoff
+    candidates = first, tl.where(is_fine, (last - first) * shifts_per_atom, 0), shifts_per_atom, along_v, along_w
     if FILL:
         _write(system, candidates, tl.load(ends + target - 1, target > 0, 0), outs, size, bounds, ties)
     else:
         low = tl.zeros((), tl.float64)
-        found, high, _ = _survey(system, candidates, tl.full((), INF, tl.float64))
+        found, high, _ = _count_within(system, candidates, tl.full((), INF, tl.float64))
         if bounds is not None:
             nearer = tl.zeros((), tl.int64)  # than `low`
             while (found > cap) & (low < high):
-                count, below, above = _survey(system, candidates, between(low, high))
+                count, below, above = _count_within(system, candidates, between(low, high))
                 is_enough = count >= cap
                 low, high = tl.where(is_enough, low, above), tl.where(is_enough, below, high)
                 found, nearer = tl.where(is_enough, count, found), tl.where(is_enough, nearer, count)
@@ -196,6 +198,18 @@ def periodic_kernel(
 
     With `bounds` and `ties` [N], a target keeps its `cap` nearest. The first launch leaves there the square of the
     farthest, and how many may be just that far.
+
+    Args:
+        pos: [N, 3].
+        cells: [B, 3, 3].
+        pbc: bool [B, 3].
+        ptr: int64 [B + 1].
+        cutoff, images, flat, slack: the bits of a float64: the cutoff, and MAX_IMAGES, FLAT and SLACK of
+            ops/periodic.py.
+        flags: int64 [5], which gets the graph of each kind of fault, or the number of edges for OVERFLOW.
+        ends: int64 [N]. It gets each target's number of edges; with FILL, it holds their running sum.
+        index, shifts, mask: int64 [2, size], int64 [size, 3] and bool [size], to fill with FILL.
+        bounds, ties: float64 [N] and int64 [N], or None.
     """
     program, outs = tl.program_id(0).to(tl.int64), (index, shifts, mask)
     atoms = tl.minimum(tl.load(ptr + B), N) if PADDED else N

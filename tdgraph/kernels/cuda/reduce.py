@@ -21,8 +21,8 @@ from tdgraph.kernels.cuda.tiles import (
     grid_of,
     merge_shape,
     next_block,
-    own_lanes,
-    own_pieces,
+    program_lanes,
+    program_pieces,
     read_block,
     segment_bounds,
 )
@@ -61,8 +61,8 @@ def _finite(value: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _hits(value: tl.tensor, extreme: tl.tensor) -> tl.tensor:
-    return (value == extreme) | (value != value)
+def _hits(value: tl.tensor, best: tl.tensor) -> tl.tensor:
+    return (value == best) | (value != value)
 
 
 @triton.jit
@@ -84,16 +84,30 @@ def reduce_kernel(
     WANT: tl.constexpr, units: tl.tensor, UNIT: tl.constexpr,
     PACK: tl.constexpr, G: tl.constexpr, R: tl.constexpr, C: tl.constexpr,
 ) -> None:  # fmt: skip
+    """The statistics of each piece. Heads go to `outs`, and tails to `tails`.
+
+    Args:
+        x: [N, F].
+        weight: [N, F], read only for DOT.
+        ptr: [B + 1].
+        outs: for each statistic [B, F], to fill.
+        tails: [statistics, tiles, F], to fill.
+        owners: int64 [tiles], to fill: the segment whose first tail lies in the tile, or -1.
+        B, N, tiles: the numbers of segments, rows and tiles.
+        WANT: for each statistic, whether it is computed.
+        units, UNIT: their product is F.
+        PACK, G, R, C: the rows read as one, and the pieces, rows and lanes of a block. See tiles.py.
+    """
     F = units * UNIT
     wide: tl.constexpr = tails.dtype.element_ty
-    is_tail, tile, segment, start, stop, first, head_end, _last = own_pieces(ptr, B, N, tiles, G)
+    is_tail, tile, segment, start, stop, first, head_end, _last = program_pieces(ptr, B, N, tiles, G)
     real = (segment >= 0) & (segment < B)
     stop = tl.where(real, stop, start)
     filled = stop > start
     if is_tail:
         owner = tl.where(filled & (start == head_end), segment, -1)
         tl.store(owners + tile, owner, tile < tl.where(tl.program_id(1) + tl.program_id(2) == 0, tiles, 0))
-    lane = own_lanes(PACK, C)
+    lane = program_lanes(PACK, C)
     steps = tl.max(tl.where(filled, (stop + PACK - 1) // PACK - start // PACK, 0))
     stop = tl.where(filled, stop, 0)
     ragged = tl.max(stop) > N // PACK * PACK
@@ -213,13 +227,13 @@ def _merged(
             totals *= tl.where(mask, value, 1)
         else:
             if stat != base:
-                own = _partials(base, outs, tails, place, piece, mask, F)
+                piece_base = _partials(base, outs, tails, place, piece, mask, F)
                 if stat == VAR:
-                    value += (own - merged_base[:, None, :]) * (own - merged_base[:, None, :])
+                    value += (piece_base - merged_base[:, None, :]) * (piece_base - merged_base[:, None, :])
                 elif stat == SUMEXP:
-                    value *= tl.exp(own - _finite(merged_base)[:, None, :])
+                    value *= tl.exp(piece_base - _finite(merged_base)[:, None, :])
                 else:
-                    value = tl.where(_hits(own, merged_base[:, None, :]), value, 0)
+                    value = tl.where(_hits(piece_base, merged_base[:, None, :]), value, 0)
             if stat == MEAN or stat == CENTRE or stat == VAR:  # noqa: SIM109
                 length = tl.where(piece > 0, tl.minimum(last - head_end - (piece - 1) * TILE, TILE), head_end - first)
                 value *= length.to(value.dtype) / (last - first).to(value.dtype)
@@ -258,11 +272,22 @@ def merge_kernel(
     ptr: tl.tensor, outs: tl.tuple, tails: tl.tensor, owners: tl.tensor, B: tl.tensor, N: tl.tensor, tiles: tl.tensor,
     WANT: tl.constexpr, units: tl.tensor, UNIT: tl.constexpr, R: tl.constexpr, C: tl.constexpr,
 ) -> None:  # fmt: skip
-    """`owners[tile]` is the segment whose first tail lies in that tile, or -1."""
+    """Merge the tails of each long segment into its head.
+
+    Args:
+        ptr: [B + 1].
+        outs: for each statistic [B, F]. It holds the heads, and gets the results.
+        tails: [statistics, tiles, F].
+        owners: int64 [tiles]: the segment whose first tail lies in the tile, or -1.
+        B, N, tiles: the numbers of segments, rows and tiles.
+        WANT: for each statistic, whether it is merged.
+        units, UNIT: their product is F.
+        R, C: the pieces and lanes of a block.
+    """
     F = units * UNIT
     tile = tl.program_id(0).to(tl.int64) * MERGE_TILES
     end = tl.minimum(tile + MERGE_TILES, tiles)
-    lane = own_lanes(1, C)[None, None, :]
+    lane = program_lanes(1, C)[None, None, :]
     while tile < end:
         segment = tl.load(owners + tile)
         if segment >= 0:
@@ -286,18 +311,31 @@ def _row(tensors: tl.tuple, stat: tl.constexpr, needed: tl.constexpr, place: tl.
 
 
 @triton.jit(do_not_specialize=["B", "N", "tiles"], do_not_specialize_on_alignment=["units"])
-def spread_kernel(
+def broadcast_kernel(
     out: tl.tensor, x: tl.tensor, weight: tl.tensor, ptr: tl.tensor, stats: tl.tuple, grads: tl.tuple,
     B: tl.tensor, N: tl.tensor, tiles: tl.tensor,
     WANT: tl.constexpr, units: tl.tensor, UNIT: tl.constexpr,
     PACK: tl.constexpr, G: tl.constexpr, R: tl.constexpr, C: tl.constexpr,
 ) -> None:  # fmt: skip
+    """Give each row the terms of its segment's gradients, as ../statistics.py lists them.
+
+    Args:
+        out: [N, F], to fill.
+        x: [N, F], not read for SUM and MEAN.
+        weight: [N, F], read only for DOT.
+        ptr: [B + 1].
+        stats, grads: for each statistic [B, F]: its value, and its gradient.
+        B, N, tiles: the numbers of segments, rows and tiles.
+        WANT: for each statistic, whether it is in `grads`.
+        units, UNIT: their product is F.
+        PACK, G, R, C: the rows read as one, and the pieces, rows and lanes of a block. See tiles.py.
+    """
     F = units * UNIT
     wide: tl.constexpr = grads[0].dtype.element_ty
-    _is_tail, _tile, segment, start, stop, first, _head_end, last = own_pieces(ptr, B, N, tiles, G)
+    _is_tail, _tile, segment, start, stop, first, _head_end, last = program_pieces(ptr, B, N, tiles, G)
     filled = stop > start
     real = (filled & (segment >= 0) & (segment < B))[:, None, None]
-    lane = own_lanes(PACK, C)
+    lane = program_lanes(PACK, C)
     steps = tl.max(tl.where(filled, (stop + PACK - 1) // PACK - start // PACK, 0))
     stop = tl.where(filled, stop, 0)
     ragged = tl.max(stop) > N // PACK * PACK
@@ -351,7 +389,7 @@ def flags_of(stats: Container[int]) -> tuple[bool, ...]:
     return tuple(stat in stats for stat in range(statistics.COUNT))
 
 
-def measure(x: Tensor, ptr: Tensor, want: Sequence[int], weight: Tensor | None = None) -> Stats:
+def reduce_stats(x: Tensor, ptr: Tensor, want: Sequence[int], weight: Tensor | None = None) -> Stats:
     (rows, width), segments, dtype = x.shape, ptr.shape[0] - 1, accumulator(x.dtype)
     if ptr.is_cpu:
         check_offsets(ptr, rows)
@@ -370,7 +408,7 @@ def measure(x: Tensor, ptr: Tensor, want: Sequence[int], weight: Tensor | None =
     return outs
 
 
-def spread(
+def broadcast_grads(
     x: Tensor | None,
     ptr: Tensor,
     stats: Stats,
@@ -388,7 +426,7 @@ def spread(
     tiles, block, filler = -(-rows // TILE.value), block_shape(width, out.element_size()), next(iter(grads.values()))
     inputs = (out if tensor is None else tensor for tensor in (x, weight))
     with torch.cuda.device_of(out):
-        spread_kernel[grid_of(segments, tiles, width, block)](
+        broadcast_kernel[grid_of(segments, tiles, width, block)](
             out,
             *inputs,
             ptr,
@@ -403,5 +441,5 @@ def spread(
     return out
 
 
-forward = functools.partial(statistics.forward, measure)
-backward = functools.partial(statistics.backward, spread)
+forward = functools.partial(statistics.forward, reduce_stats)
+backward = functools.partial(statistics.backward, broadcast_grads)

@@ -63,7 +63,7 @@ def _is_within(source: tl.tensor, squares: tl.tensor, bound: tl.tensor, last: tl
 
 
 @triton.jit
-def _survey(given: tl.tuple, rule: tl.tuple, bound: tl.tensor, last: tl.tensor) -> tl.tuple:
+def _count_within(given: tl.tuple, rule: tl.tuple, bound: tl.tensor, last: tl.tensor) -> tl.tuple:
     """How many sources are nearer than `bound`, or that near and at most `last`; and the squares on either side."""
     x, y, names, starts, stops, runs = given
     found, run = tl.zeros((), tl.int64), 0
@@ -85,15 +85,15 @@ def _survey(given: tl.tuple, rule: tl.tuple, bound: tl.tensor, last: tl.tensor) 
 def _farthest_kept(given: tl.tuple, rule: tl.tuple, cap: tl.tensor, sources: tl.tensor) -> tl.tuple:
     """The number of a target's edges, and the `bound` and the `last` that just those are within."""
     low, first, last = tl.zeros((), tl.float64), tl.zeros((), tl.int64), sources.to(tl.int64)
-    found, high, _ = _survey(given, rule, tl.full((), INF, tl.float64), first - 1)
+    found, high, _ = _count_within(given, rule, tl.full((), INF, tl.float64), first - 1)
     while (found > cap) & (low < high):
-        count, below, above = _survey(given, rule, between(low, high), last)
+        count, below, above = _count_within(given, rule, between(low, high), last)
         is_enough = count >= cap
         low, high = tl.where(is_enough, low, above), tl.where(is_enough, below, high)
         found = tl.where(is_enough, count, found)
     while (found > cap) & (first < last):  # several are equally far
         middle = (first + last) // 2
-        count, below, above = _survey(given, rule, high, middle)
+        count, below, above = _count_within(given, rule, high, middle)
         is_enough = count >= cap
         first, last = tl.where(is_enough, first, middle + 1), tl.where(is_enough, middle, last)
         found = tl.where(is_enough, count, found)
@@ -110,6 +110,15 @@ def within_kernel(
     """It stores each target's number of edges in `ends`; with FILL, it takes their running sum from there.
 
     With `bounds` and `lasts` [targets], which go the same way, only the `cap` nearest of all the `sources` count.
+
+    Args:
+        x, y: float64 [sources, width] and [targets, width].
+        names: int64 [sources], and `starts` and `stops` int64 [targets, runs]: the candidates.
+        limit: the squared cutoff, as the bits of a float64.
+        skip_self: whether a target leaves out the source of its own number.
+        ends: int64 [targets].
+        index: int64 [2, count], to fill with FILL.
+        bounds, lasts: float64 [targets] and int64 [targets], or None.
     """
     target, run = tl.program_id(0).to(tl.int64), 0
     rule = target, width, from_bits(limit), tl.where(skip_self != 0, target, -1)
@@ -146,7 +155,16 @@ def nearest_kernel(
     width: tl.tensor, runs: tl.tensor, limit: tl.tensor, skip_self: tl.tensor,
     out: tl.tensor, cap: tl.tensor, SLOTS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """`out` [targets, cap] gets the nearest sources in any order, and NONE or more where there are too few."""
+    """`out` [targets, cap] gets the nearest sources in any order, and NONE or more where there are too few.
+
+    Args:
+        x, y: float64 [sources, width] and [targets, width].
+        names: int64 [sources], and `starts` and `stops` int64 [targets, runs]: the candidates.
+        limit: the squared cutoff, as the bits of a float64.
+        skip_self: whether a target leaves out the source of its own number.
+        out: int64 [targets, cap], to fill.
+        SLOTS: a power of two, at least `cap`.
+    """
     target, run, slot = tl.program_id(0).to(tl.int64), 0, tl.arange(0, SLOTS)
     rule = target, width, from_bits(limit), tl.where(skip_self != 0, target, -1)
     best, kept = tl.where(slot < cap, INF, -1.0).to(tl.float64), slot.to(tl.int64) + NONE
@@ -174,7 +192,7 @@ def search(
     x: Tensor, y: Tensor, ptr_x: Tensor, ptr_y: Tensor, cutoff: float, cap: int, skip_self: bool, out: Tensor | None
 ) -> tuple[Tensor, bool] | None:
     """None if a cap that bites is too large. It leaves `out` alone."""
-    names, starts, stops = (each.contiguous() for each in cells.candidates(x, y, ptr_x, ptr_y, cutoff))
+    names, starts, stops = (tensor.contiguous() for tensor in cells.candidates(x, y, ptr_x, ptr_y, cutoff))
     shared = x, y, names, starts, stops, x.shape[1], starts.shape[1], as_bits(cutoff * cutoff), int(skip_self)
     with torch.cuda.device_of(x):
         counts = (stops - starts).sum(1) - int(skip_self)

@@ -39,7 +39,7 @@ def segment_bounds(ptr: tl.tensor, segment: tl.tensor, B: tl.tensor, N: tl.tenso
 
 
 @triton.jit
-def own_pieces(ptr: tl.tensor, B: tl.tensor, N: tl.tensor, tiles: tl.tensor, G: tl.constexpr) -> tl.tuple:
+def program_pieces(ptr: tl.tensor, B: tl.tensor, N: tl.tensor, tiles: tl.tensor, G: tl.constexpr) -> tl.tuple:
     """This program's G pieces. The programs for tails come first, so that long work starts early."""
     program = tl.program_id(0).to(tl.int64)
     tile_programs = (tiles + G - 1) // G
@@ -64,7 +64,7 @@ def own_pieces(ptr: tl.tensor, B: tl.tensor, N: tl.tensor, tiles: tl.tensor, G: 
 
 
 @triton.jit
-def own_lanes(PACK: tl.constexpr, C: tl.constexpr) -> tl.tensor:
+def program_lanes(PACK: tl.constexpr, C: tl.constexpr) -> tl.tensor:
     """This program's C lanes. The blocks of a row are numbered through the grid's second and third axes."""
     lane = tl.arange(0, C)
     if PACK == 1:  # a packed row is one block
@@ -88,8 +88,8 @@ def next_block(
     near = (row * PACK < stop[:, None, None]) & (lanes < F * PACK)
     inside = near
     if PACK > 1:
-        own = row * PACK + lanes // F
-        inside = near & (own >= start[:, None, None]) & (own < stop[:, None, None])
+        input_row = row * PACK + lanes // F
+        inside = near & (input_row >= start[:, None, None]) & (input_row < stop[:, None, None])
     return row * (F * PACK) + lanes, inside, near
 
 
@@ -150,7 +150,7 @@ def merge_shape(width: int, itemsize: int) -> dict[str, int]:
 
 
 def across(width: int, lanes: int) -> tuple[int, int]:
-    """The grid's second and third axes, for `own_lanes`. Blocks beyond the row's end are masked."""
+    """The grid's second and third axes, for `program_lanes`. Blocks beyond the row's end are masked."""
     blocks = -(-width // lanes)
     layers = -(-blocks // MAX_AXIS)
     return -(-blocks // layers), layers

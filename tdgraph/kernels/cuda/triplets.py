@@ -15,6 +15,16 @@ def triplets_kernel(
     index: tl.tensor, shifts: tl.tensor, order: tl.tensor, ptr: tl.tensor, E: tl.tensor, width: tl.tensor,
     ends: tl.tensor, out: tl.tensor, count: tl.tensor, FILL: tl.constexpr,
 ) -> None:  # fmt: skip
+    """Count the paths that end in one edge, or with FILL write them.
+
+    Args:
+        index: int64 [2, E].
+        shifts: int64 [E, width], where `width` may be 0.
+        order: int64 [E], the edges by target and then by source.
+        ptr: int64 [nodes + 1], the offsets of each target's edges in `order`.
+        ends: int64 [E]. It gets each edge's number of paths; with FILL, it holds their running sum.
+        out: int64 [5, count], to fill with FILL: i, j, k, kj and ji.
+    """
     ji = tl.program_id(0).to(tl.int64)
     j, i = tl.load(index + ji), tl.load(index + E + ji)
     place, stop = tl.load(ptr + j), tl.load(ptr + j + 1)

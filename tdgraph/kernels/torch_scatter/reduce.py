@@ -1,4 +1,4 @@
-"""The part of `segment_reduce` that torch-scatter can do: sums, and extremes without their gradient."""
+"""The part of `segment_reduce` that torch-scatter can do: sums, and max and min without their gradient."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ def _safe(ptr: Tensor, rows: int) -> Tensor:
     return ptr.long().clamp(0, rows).cummax(0).values
 
 
-def measure(x: Tensor, ptr: Tensor, want: Sequence[int]) -> Stats:
+def reduce_stats(x: Tensor, ptr: Tensor, want: Sequence[int]) -> Stats:
     (stat,) = want
     x, ptr = x.to(accumulator(x.dtype)), _safe(ptr, x.shape[0])
     if ptr.shape[0] == 1 or not x.numel():  # it divides by these sizes
@@ -38,12 +38,14 @@ def measure(x: Tensor, ptr: Tensor, want: Sequence[int]) -> Stats:
     return {stat: top.masked_fill(above.isnan(), math.nan) * sign}
 
 
-def spread(x: None, ptr: Tensor, stats: Stats, grads: Stats, shape: tuple[int, int], dtype: torch.dtype) -> Tensor:
+def broadcast_grads(
+    x: None, ptr: Tensor, stats: Stats, grads: Stats, shape: tuple[int, int], dtype: torch.dtype
+) -> Tensor:
     out, ptr = grads[SUM].new_zeros(shape), _safe(ptr, shape[0])
     if out.numel() and grads[SUM].numel():
         torch_scatter.gather_csr(grads[SUM], ptr, out)
     return out.to(dtype)
 
 
-forward = functools.partial(statistics.forward, measure)
-backward = functools.partial(statistics.backward, spread)
+forward = functools.partial(statistics.forward, reduce_stats)
+backward = functools.partial(statistics.backward, broadcast_grads)

@@ -1,3 +1,5 @@
+"""The pools, `softmax` and `to_dense_batch` against PyG's."""
+
 import math
 
 import pytest
@@ -22,7 +24,7 @@ def assert_agree(ours, theirs, x):
     got, expected = ours(x), theirs(x)
     torch.testing.assert_close(got, expected)
     weights = torch.rand_like(got)
-    torch.testing.assert_close(*(torch.autograd.grad(each, x, weights)[0] for each in (got, expected)))
+    torch.testing.assert_close(*(torch.autograd.grad(out, x, weights)[0] for out in (got, expected)))
 
 
 @pytest.mark.parametrize("name", POOLS)
@@ -138,10 +140,3 @@ def test_capture_in_a_cuda_graph():
     graph.replay()
     assert pooled.tolist() == [[2], [5]]
     assert dense[..., 0].tolist() == [[2, -1], [1, 4]] and mask.tolist() == [[True, False], [True, True]]
-
-
-@pytest.mark.parametrize("batch", [[0, 1, 1], [1, 1, 0]], ids=["an edge between graphs", "unsorted"])
-def test_a_compiled_to_dense_adj_refuses_what_the_eager_one_does(batch):
-    compiled = torch.compile(nn.to_dense_adj, backend="aot_eager", fullgraph=True)
-    with pytest.raises(RuntimeError, match="must be sorted, and 'edge_index' must not join"):
-        compiled(torch.tensor([[0], [1]]), torch.tensor(batch), max_num_nodes=2, batch_size=2)

@@ -33,7 +33,7 @@ def check(function):
 
 def python(*arguments, cwd, path=()):
     folders = [*path, Path(tdgraph.__file__).parents[1], *os.environ.get("PYTHONPATH", "").split(os.pathsep)]
-    env = os.environ | {"PYTHONPATH": os.pathsep.join(str(each) for each in folders if each)}
+    env = os.environ | {"PYTHONPATH": os.pathsep.join(str(folder) for folder in folders if folder)}
     return subprocess.run([sys.executable, *arguments], cwd=cwd, env=env, capture_output=True, text=True, timeout=600)
 
 
@@ -47,7 +47,7 @@ def same_by_graph(function):
     x = torch.randn(len(pos), 4)
     whole = function(x, pos.requires_grad_(), batch)
     parts = [function(*graph, None) for graph in zip(x.split(SIZES), pos.split(SIZES))]
-    torch.testing.assert_close(whole.flatten(), torch.cat([each.flatten() for each in parts]), rtol=1e-3, atol=1e-4)
+    torch.testing.assert_close(whole.flatten(), torch.cat([part.flatten() for part in parts]), rtol=1e-3, atol=1e-4)
     assert whole.std() > 0
     assert torch.autograd.grad(whole.square().sum(), pos)[0].abs().sum() > 0
 
@@ -60,7 +60,7 @@ def molecular(model):
 
 
 def by_distance(x, y, k, batch_x, batch_y, cosine=False):
-    x, y = (torch.nn.functional.normalize(each.double()) if cosine else each.double() for each in (x, y))
+    x, y = (torch.nn.functional.normalize(points.double()) if cosine else points.double() for points in (x, y))
     distances, columns = torch.cdist(y, x).masked_fill(batch_y[:, None] != batch_x, torch.inf).sort(stable=True)
     real = distances[:, :k].isfinite()
     return torch.stack([real.nonzero()[:, 0], columns[:, :k][real]])

@@ -104,7 +104,7 @@ def in_onnxruntime(data):
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = 1, 3
     session = onnxruntime.InferenceSession(data, options, providers=["CPUExecutionProvider"])
-    used = {each.name for each in session.get_inputs()}
+    used = {given.name for given in session.get_inputs()}
     return lambda *args: map(
         torch.from_numpy, session.run(None, {name: arg.numpy() for name, arg in zip(NAMES, args) if name in used})
     )
@@ -121,7 +121,7 @@ def test_a_traced_pool_counts_the_graphs_anew():
 
     traced = torch.jit.trace(pools, (torch.ones(3), torch.tensor([0, 0, 1]), torch.ones(2)))
     results = traced(torch.tensor([1.0, 2, 3, 4]), torch.tensor([0, 1, 1, 2]), torch.ones(3))
-    assert [each.tolist() for each in results] == [[1, 5, 4]] * 2
+    assert [result.tolist() for result in results] == [[1, 5, 4]] * 2
 
 
 @pytest.mark.parametrize("sized", [True, False])
@@ -196,7 +196,7 @@ def test_symbolic_trace():
     model = Model(name for name in CALLS if not name.startswith("Pool"))  # PyG's `Aggregation` needs PyG's tracer
     traced = torch.fx.symbolic_trace(model)
     args = inputs(4, 0, 2)
-    flat = [each for result in traced(*args) for each in (result if isinstance(result, tuple) else [result])]
+    flat = [tensor for result in traced(*args) for tensor in (result if isinstance(result, tuple) else [result])]
     assert_close(tuple(flat), model(*args))
     assert nn.global_add_pool in [node.target for node in traced.graph.nodes]
 
@@ -229,8 +229,10 @@ def test_fake_and_meta_tensors():
     model, args = Model(), inputs(3, 2, 4)
     with FakeTensorMode() as mode:
         fake = model(*map(mode.from_tensor, args))
-    for results in (fake, model(*(each.to("meta") for each in args))):
-        assert [(each.shape, each.dtype) for each in results] == [(each.shape, each.dtype) for each in model(*args)]
+    for results in (fake, model(*(arg.to("meta") for arg in args))):
+        assert [(result.shape, result.dtype) for result in results] == [
+            (result.shape, result.dtype) for result in model(*args)
+        ]
 
 
 @pytest.mark.parametrize("mapped", [(0, None, None, 0), (None, 0, 0, None), (0, 0, 0, 0)])

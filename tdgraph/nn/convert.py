@@ -11,8 +11,8 @@ from torch_geometric.nn import MessagePassing
 from tdgraph.nn.attention import GATConv, GATv2Conv, TransformerConv
 from tdgraph.nn.batch_norm import fuse_batch_norms
 from tdgraph.nn.conv import GCNConv, GINConv, GINEConv, GraphConv, SAGEConv
-from tdgraph.nn.fused import Fused
 from tdgraph.nn.gps import GPSConv
+from tdgraph.nn.message_passing import FusedMessagePassing
 from tdgraph.nn.schnet import CFConv, GaussianSmearing
 
 Model = TypeVar("Model", bound=torch.nn.Module)
@@ -64,12 +64,12 @@ def explain(model: torch.nn.Module) -> str:
     for name, layer in model.named_modules():
         if not isinstance(layer, (MessagePassing, PlainGPSConv)):
             continue
-        if isinstance(layer, (Fused, GPSConv)):
-            reason = layer._why_not()
+        if isinstance(layer, (FusedMessagePassing, GPSConv)):
+            reason = layer._why_not_fused()
         elif type(layer) in _FUSED:
             reason = "fuse() has not been called"
         else:
-            base = next((each.__name__ for each in _FUSED if isinstance(layer, each)), None)
+            base = next((plain.__name__ for plain in _FUSED if isinstance(layer, plain)), None)
             reason = f"it subclasses PyG's {base}, and not tdgraph's" if base else "tdgraph has no such layer"
         lines.append(
             f"{name or 'the model'} ({type(layer).__name__}): {f'not fused, since {reason}' if reason else 'fused'}"
