@@ -99,7 +99,7 @@ _STAND_INS: dict[str, Any] = {
 def _is_called(steps: list[dis.Instruction], at: int) -> bool:
     """Whether the global that `steps[at]` loads is called at once."""
     if _HAS_CALL_FLAG:
-        return bool(steps[at].arg & 1)  # type: ignore[operator]
+        return bool(steps[at].arg & 1) and steps[at + 1].opname != "LOAD_ATTR"  # type: ignore[operator]
     depth = 1
     for step in steps[at + 1 :]:
         if step.opname == "CALL_FUNCTION" and step.arg == depth - 1:

@@ -23,9 +23,9 @@ from tdgraph.internals import dispatch
 from tdgraph.internals.dispatch import FakeTensor, schema
 from tdgraph.internals.symbolic import SizeEnv, example, formula
 from tdgraph.static import rules  # noqa: F401  (it fills the table)
-from tdgraph.static.decompositions import decompose
+from tdgraph.static.decompositions import decompose, is_symbolic
 from tdgraph.static.errors import CannotReplay, Line, current_line, no_rule
-from tdgraph.static.graph import Graph, Node, Value, as_list, bind, call_key, invoke, is_random, is_view, mapped
+from tdgraph.static.graph import Graph, Node, Value, as_list, bind, call_key, invoke, is_random, is_view, leaves, mapped
 from tdgraph.static.padder import SIZED_BY_DATA, rule_for
 
 aten = torch.ops.aten
@@ -274,12 +274,12 @@ class Recorder(dispatch.TorchDispatchMode):
         if key not in self._numbers or is_random(op):
             if isinstance(number, complex) or not math.isfinite(number):
                 raise ValueError(f"it reads the number {number} from a tensor")
-            is_symbolic = isinstance(number, float) or (type(number) is int and number >= 0)
-            symbolic = self.env.symbol(number if is_symbolic else float(number))
+            varies = isinstance(number, float) or (type(number) is int and number >= 0)
+            symbolic = self.env.symbol(number if varies else float(number))
             self.reads[symbol := formula(symbolic)] = number
-            if not is_symbolic:
+            if not varies:
                 self.env.assumed[sympy.Eq(symbol, int(number))] = current_line()
-            self._numbers[key] = symbolic if is_symbolic else number, symbol
+            self._numbers[key] = symbolic if varies else number, symbol
         return self._numbers[key]
 
     # The dispatcher's entry.
@@ -336,6 +336,8 @@ class Recorder(dispatch.TorchDispatchMode):
             size, symbol = self._read(op, known, reals[0].shape[dim])
             fakes = [self._empty(real, [*real.shape[:dim], size, *real.shape[dim + 1 :]]) for real in reals]
             result = fakes[0] if schema(op).is_single else fakes
+        elif schema(op).is_single and not is_view(op) and not any(map(_is_symbolic, leaves(args))):
+            result = self._empty(reals[0], reals[0].shape, reals[0].stride())
         else:
             with dispatch.without_modes(), self.fake_mode, self.env.in_kernel(name in _EXACT):
                 result = invoke(op, args)
@@ -365,6 +367,10 @@ class Recorder(dispatch.TorchDispatchMode):
 
 def _value_of(fake: Tensor) -> Value:
     return Value(tuple(map(formula, fake.shape)), fake.dtype, fake.fake_device)  # type: ignore[attr-defined]
+
+
+def _is_symbolic(argument: Any) -> bool:
+    return is_symbolic(*argument.shape) if isinstance(argument, Tensor) else is_symbolic(argument)
 
 
 def _frozen(args: dict[str, Any]) -> dict[str, Any]:

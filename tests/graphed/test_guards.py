@@ -299,6 +299,7 @@ def test_tied_scores_and_a_cached_normalization():
 def test_builtins_keep_their_meaning():
     def forward(self, x):
         assert int is int and isinstance(len(x), int) and list(map(int, "12")) == [1, 2] and max("a", "b") == "b"
+        assert int.from_bytes(*[b"a", "big"]) == 97
         return torch.zeros(max(int(x[:, 0].gt(0).sum()), len(x) // 2), dtype=int) + int("7")
 
     assert recordings(both(Calling(forward), "padded", lambda model: [model(rows(n)) for n in range(8, 16)], 6)) == 1
