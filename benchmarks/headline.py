@@ -52,7 +52,7 @@ def measure(sides, settings):
 
 def against_pyg(datasets, settings, device):
     start, workers = time.monotonic(), settings.pick(4, 1)
-    table, measured = Table(f"Training on {datasets.label('hiv')} and {datasets.label('AcAc')} (ms an epoch)"), []
+    table, measured = Table("Training (ms an epoch)"), []
 
     def add(name, ms):
         peers = {peer: ms.get(peer, "") for peer in ("PyG", "PyG, workers", "PyG, workers, compiled")}
@@ -70,4 +70,8 @@ def against_pyg(datasets, settings, device):
         if time.monotonic() - start < COMPILES_UNTIL * settings.patience:
             sides = {"PyG": with_pyg(case, device), "PyG, workers, compiled": with_pyg(case, device, workers, True)}
             add(case.name, measure(sides, settings) | ms)
+    table.note = (
+        f"The molecules are {datasets.label('hiv')}, and the conformers {datasets.label('AcAc')}. Compiling takes long, "
+        "so the first models come again at the end, beside compiled PyG, as far as time allows."
+    )
     return table

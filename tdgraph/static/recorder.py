@@ -31,7 +31,7 @@ from tdgraph.static.padder import SIZED_BY_DATA, rule_for
 aten = torch.ops.aten
 _SLOT = "_tdgraph_slot"
 # The shapes of their results depend on whether a size is 0 or 1, or on how two sizes compare.
-_EXACT = frozenset({"slice", "squeeze", "diagonal", "topk", "arange", "convolution"})
+_EXACT = frozenset({"squeeze", "diagonal", "topk", "arange", "convolution"})
 _METADATA = frozenset({"prim::device", "prim::layout", "is_same_size", "dim", "_has_compatible_shallow_copy_type"})
 _OUT_OF_PLACE = {"normal_": "normal_functional", "_index_put_impl_": "index_put"}
 
@@ -340,7 +340,7 @@ class Recorder(dispatch.TorchDispatchMode):
             result = self._empty(reals[0], reals[0].shape, reals[0].stride())
         else:
             with dispatch.without_modes(), self.fake_mode, self.env.in_kernel(name in _EXACT):
-                result = invoke(op, args)
+                result = _sliced(**args) if name == "slice" else invoke(op, args)
         fakes = as_list(result)
         outputs = [
             _value_of(fake) if isinstance(fake, Tensor) and real is not None else None
@@ -367,6 +367,13 @@ class Recorder(dispatch.TorchDispatchMode):
 
 def _value_of(fake: Tensor) -> Value:
     return Value(tuple(map(formula, fake.shape)), fake.dtype, fake.fake_device)  # type: ignore[attr-defined]
+
+
+def _sliced(self: Tensor, dim: int, start: Any, end: Any, step: int) -> Tensor:
+    """The bounds are within the size by now. torch's own would compare them again, and assume more than it needs."""
+    shape, stride = list(self.shape), list(self.stride())
+    shape[dim], stride[dim] = (end - start + step - 1) // step, stride[dim] * step
+    return aten.as_strided.default(self, shape, stride, self.storage_offset() + start * self.stride(dim))
 
 
 def _is_symbolic(argument: Any) -> bool:

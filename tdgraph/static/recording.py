@@ -138,7 +138,8 @@ def record(
     )  # fmt: skip
     ordered = {tensor.value for tensor in recorder.inputs if _is_sorted_index(tensor.tensor)}
     simplify(graph, set(recording.captured), recorder.wrapping, ordered)
-    recording.zeroed, recording.to_zero = plan_zeros(graph, set(recording.captured))
+    learned = {value for value, tensor in recording.captured.items() if tensor.requires_grad}
+    recording.zeroed, recording.to_zero = plan_zeros(graph, learned)
     return recording, Evidence(log.calls, [known.real for known in results])
 
 

@@ -12,6 +12,8 @@ import torch.nn.functional as F
 import tdgraph
 from tdgraph import ops
 
+INFINITE = torch.tensor([-math.inf, 1, 1, 1])
+
 
 def inputs(n, m, seed):
     """`n` and `m` vary from call to call, as the numbers of nodes and of edges do."""
@@ -175,6 +177,7 @@ SAMPLES = [
     ("embedding", lambda t: (F.embedding_bag(t.kinds, t.w), torch._weight_norm(t.w, t.v[:, None]))),
     ("all", lambda t: torch.distributions.Normal(t.x, t.x.exp()).log_prob(t.v)),
     ("cat", lambda t: (t.x[:, :1] @ t.w[:1] + t.x[:, 1:] @ t.w[1:], t.y[:, 0] * t.y[:, 1] + t.y[:, 3])),
+    ("sum", lambda t: [(h * factor).sum(0) for h in [t.x.detach().float().exp()] for factor in (1, INFINITE, 1e300)]),
     ("slice_scatter", through_views),
     ("slice_scatter", through_moved_rows),
     (

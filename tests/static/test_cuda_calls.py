@@ -20,7 +20,7 @@ def waits(node):
     return node.name in WAITING or takes_tensor or accumulates or (node.name in ("index", "index_put") and has_mask)
 
 
-@pytest.mark.parametrize("name", ["virtual_node", "gps", "sag_pool", "diff_pool", "coalesced"])
+@pytest.mark.parametrize("name", ["virtual_node", "gps", "sort_pool", "diff_pool", "coalesced"])
 def test_a_static_graph_holds_no_host_tensor_and_never_waits(name):
     """It is built for the meta device, on which reading a value is an error, and a host tensor would stand out."""
     model = tdgraph.capture(MODELS[name]().double(), "padded")

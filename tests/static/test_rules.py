@@ -5,6 +5,7 @@ import torch
 
 import tdgraph
 from tdgraph.static.errors import CannotReplay
+from tdgraph.static.graph import as_list
 from tdgraph.static.padder import RULES
 from tests.replays import Calling, assert_same, poisoned_padding, replays
 from tests.static import samples, search_samples
@@ -23,14 +24,13 @@ def outcome(model, sizes, seed):
         if isinstance(error, CannotReplay):
             raise
         return type(error)
-    results = [results] if isinstance(results, torch.Tensor) else list(results)
     generator, tracked = torch.Generator().manual_seed(seed), [part for part in results if part.requires_grad]
     torch.autograd.backward(tracked, [torch.randn(part.shape, generator=generator).to(part) for part in tracked])
     return results, [field.grad for field in vars(t).values()]
 
 
 def check(function):
-    plain = Calling(lambda _, t: function(t))
+    plain = Calling(lambda _, t: [result.clone() for result in as_list(function(t))])  # a view would need no rule
     mine = tdgraph.capture(Calling(plain.function), "padded")
     with poisoned_padding() as applied:
         for seed, sizes in enumerate([(7, 11), (9, 14), (8, 13), (5, 10), (11, 15)]):

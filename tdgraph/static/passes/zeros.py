@@ -5,7 +5,7 @@ A backward pass is linear in its gradient. Once that has zeros for padding, most
 
 from __future__ import annotations
 
-import math
+import torch
 
 from tdgraph.kernels.edges import EDGE
 from tdgraph.static.graph import Graph, Node, Value, varies
@@ -25,12 +25,12 @@ _SUM_ROWS = (
 )
 
 
-def plan_zeros(graph: Graph, captured: set[Value]) -> tuple[set[Value], set[Value]]:
+def plan_zeros(graph: Graph, parameters: set[Value]) -> tuple[set[Value], set[Value]]:
     """The values that will have zeros for padding; and those of them that must be masked for it, as they are made."""
     nodes = graph.live_nodes()
     wanted = {_source(value) for node in nodes for value in _needs_zeros(node)}
     zeroed = {value for value in wanted if value.node is None}
-    masked, weights = set(zeroed), set(captured)
+    masked, weights = set(zeroed), set(parameters)
     for node in nodes:
         if node.inputs and weights.issuperset(node.inputs) and node.name in (*_KEEP_ZERO, "view", "add", "slice"):
             weights.update(node.outputs)
@@ -78,9 +78,11 @@ def _padding(value: Value) -> list[tuple[int, object]]:
 def _keeps_zeros(node: Node, zeroed: set[Value], weights: set[Value]) -> bool:
     """Whether the rule of `node` gives its first output zeros for padding.
 
-    0 times a parameter counts as 0. If a parameter is not finite, the real rows are not either.
+    0 times a learned parameter counts as 0: one that is not finite has spoilt the real rows too. A buffer may well
+    hold an infinity, as a mask does.
     """
     name, out, x = node.name, node.out, node.args.get("self")
+    limits = torch.finfo(out.dtype if out.dtype.is_floating_point else torch.float64)
 
     def is_zero(value: object) -> bool:
         return isinstance(value, Value) and value in zeroed and _padding(value) == _padding(out)
@@ -88,7 +90,7 @@ def _keeps_zeros(node: Node, zeroed: set[Value], weights: set[Value]) -> bool:
     def is_finite(value: object) -> bool:
         if isinstance(value, Value):
             return is_zero(value) or value in weights or not (value.dtype.is_floating_point or value.dtype.is_complex)
-        return isinstance(value, (int, float)) and math.isfinite(value)
+        return isinstance(value, (int, float)) and abs(value) <= limits.max
 
     if name in ("tdgraph::batch_norm", "tdgraph::batch_norm_backward"):
         return True
@@ -106,7 +108,7 @@ def _keeps_zeros(node: Node, zeroed: set[Value], weights: set[Value]) -> bool:
     if name == "mul":
         return (is_zero(x) or is_zero(node["other"])) and is_finite(x) and is_finite(node["other"])
     if name == "div":
-        return is_zero(x) and isinstance(node["other"], (int, float)) and abs(node["other"]) > 0
+        return is_zero(x) and isinstance(node["other"], (int, float)) and abs(node["other"]) >= limits.tiny
     if name in ("threshold_backward", "leaky_relu_backward", "native_dropout_backward"):
         return is_zero(node["grad_output"])
     if name in ("silu_backward", "gelu_backward", "tanh_backward", "sigmoid_backward", "elu_backward"):
