@@ -1,4 +1,4 @@
-"""What the files in data/release-1 were made of. A change here no longer describes them, so only add."""
+"""What the files in data/release-1 and release-2 were made of. A change here no longer describes them, so only add."""
 
 import contextlib
 
@@ -12,6 +12,7 @@ from tests.graphs import CITES, WRITES, InMemory
 
 FIELDS = {"parent": Field("node", points_to="node")}
 PADDED = {"nodes": 12, "edges": 20, "graphs": 4}
+INFO = {"mean": torch.tensor([0.5, 2.0]), "tasks": ["énergie", "gap"], "cutoff": 4.5, "split": {"train": (0, 2)}}
 
 
 def molecule(number):

@@ -1,26 +1,28 @@
-"""What release 0.1.0 wrote still opens, and what was written for it still runs. Only public names are used here."""
+"""What earlier releases wrote still opens, and what was written for them still runs. Only public names are used."""
 
 import inspect
 import pickle
+import shutil
 from pathlib import Path
 
 import pytest
 import torch
 from torch_geometric.data import Batch
 
-from tdgraph import DataLoader, Field, GraphBatch
+from tdgraph import DataLoader, DatasetWriter, Field, GraphBatch, GraphDataset
 from tests import released
 from tests.graphs import assert_same, assert_same_value
 from tests.released import FIELDS, citation, molecule, plain
 
-FOLDER = Path(__file__).parent / "data" / "release-1"
+DATA = Path(__file__).parent / "data"
+RELEASES = ["release-1", "release-2"]
 
 
-@pytest.fixture(params=["pickle", "pt"])
+@pytest.fixture(params=["release-1/{}.pickle", "release-1/{}.pt", "release-2/{}.pickle"])
 def opened(request):
     def read(name):
-        path = FOLDER / f"{name}.{request.param}"
-        return pickle.loads(path.read_bytes()) if request.param == "pickle" else torch.load(path, weights_only=False)
+        path = DATA / request.param.format(name)
+        return pickle.loads(path.read_bytes()) if path.suffix == ".pickle" else torch.load(path, weights_only=False)
 
     return read
 
@@ -135,9 +137,22 @@ def test_segments(opened):
     assert segments.to_dense(torch.arange(9))[0].tolist() == [[0, 1, 0, 0], [2, 3, 4, 0], [5, 6, 7, 8]]
 
 
+def test_a_saved_data_set_opens_with_its_info(tmp_path):
+    graphs, folder = BATCHES["homogeneous"][0], shutil.copytree(DATA / "release-2" / "dataset", tmp_path / "dataset")
+    dataset = GraphDataset.load(folder)
+    assert_same_value(list(dataset), graphs)
+    assert_same_value(dataset.info, released.INFO)
+    assert_holds(GraphBatch.load(folder), graphs)
+    with DatasetWriter(folder, append=True, progress=False) as writer:
+        writer.add([molecule(3)])
+    assert_holds(GraphBatch.load(folder), [*graphs, molecule(3)])
+    assert_same_value(GraphDataset.load(folder).info, released.INFO)
+
+
+@pytest.mark.parametrize("release", RELEASES)
 @pytest.mark.parametrize(("order", "workers", "stop"), released.CHECKPOINTS)
-def test_a_checkpoint_resumes(order, workers, stop):
-    state, epochs = torch.load(FOLDER / "checkpoints.pt", weights_only=True)[order, workers, stop]
+def test_a_checkpoint_resumes(release, order, workers, stop):
+    state, epochs = torch.load(DATA / release / "checkpoints.pt", weights_only=True)[order, workers, stop]
     loader = released.loader(order, workers)
     loader.load_state_dict(state)
     expected = [[collated([plain(number) for number in batch]) for batch in epoch] for epoch in epochs]
@@ -171,7 +186,7 @@ def breaks(then, now):
 
 def broken_names(owners):
     """Each line of api.txt is a name, with its parameters if it is called."""
-    for line in (FOLDER / "api.txt").read_text(encoding="utf-8").splitlines():
+    for line in (DATA / "release-1" / "api.txt").read_text(encoding="utf-8").splitlines():
         path, called, parameters = line.partition("(")
         try:
             value = eval(path, owners)

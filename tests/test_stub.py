@@ -89,6 +89,14 @@ def test_examples(name):
     assert result.attempted and not result.failed
 
 
+def test_the_stub_and_the_class_have_the_same_docstrings():
+    assert ast.get_docstring(TOP["GraphBatch"]) == inspect.getdoc(GraphBatch)
+    assert ast.get_docstring(TOP["collate"]) == inspect.getdoc(collate)
+    for node in FUNCTIONS:
+        if node.name in public(NAMES) - DYNAMIC - DOCUMENTED - {"lazy_stack", "maybe_dense_stack"}:
+            assert ast.get_docstring(node) == inspect.getdoc(getattr(GraphBatch, node.name)), node.name
+
+
 def test_no_stub_hides_source_from_mypy():
     assert not [stub for stub in ROOT.rglob("*.pyi") if stub.with_suffix(".py").exists()]
 

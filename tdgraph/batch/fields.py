@@ -12,7 +12,7 @@ from tdgraph.batch.core import Core
 from tdgraph.internals import pyg
 from tdgraph.packed.edit import Entry, assign, replace_values, without_type
 from tdgraph.packed.field import Field, unless_restated
-from tdgraph.packed.keys import NOTES, Item, Key, SetKey, Store, field_name, own_set, rule_name, set_name
+from tdgraph.packed.keys import NOTES, Item, Key, SetKey, Store, field_name, rule_name, set_name, store_set
 from tdgraph.packed.kinds import FIELD_NOTES, NUMBERS, STACKED
 from tdgraph.packed.model import Packed, Role
 from tdgraph.packed.select import narrow
@@ -36,13 +36,17 @@ class FieldAccess(Core):
             value = self._value(packed, key)
             return value if self._single or type(value) is not list else self._watched(key, value)
         nested: dict[str, Any] = {}
-        for each, role in packed.schema.roles.items():
-            if each[:2] == key and role.kind is not FIELD_NOTES:
-                put(nested, each[1:], self._value(packed, each))
+        for leaf, role in packed.schema.roles.items():
+            if leaf[:2] == key and role.kind is not FIELD_NOTES:
+                put(nested, leaf[1:], self._value(packed, leaf))
         if not nested and name in WIDTHS:
             if store is None and packed.schema.heterogeneous:
                 level = "edge" if "edge" in name else "node"
-                return {each: self._read(each, name) for each in self._types() if own_set(each)[0] == level}
+                return {
+                    typed_store: self._read(typed_store, name)
+                    for typed_store in self._types()
+                    if store_set(typed_store)[0] == level
+                }
             column = packed.columns.get((store, WIDTHS[name]))
             return 0 if column is None else 1 if column.ndim == 1 else column.shape[-1]
         return self._watched(key, nested[name]) if nested else MISSING
@@ -82,7 +86,7 @@ class FieldAccess(Core):
             if found:
                 return found
         if heterogeneous and name in ("node_types", "edge_types"):
-            return [store for store in self._types() if own_set(store)[0] == name[:4]]
+            return [store for store in self._types() if store_set(store)[0] == name[:4]]
         if name in OPTIONAL and not heterogeneous:
             return None
         raise self._no_attribute(name)
@@ -95,7 +99,7 @@ class FieldAccess(Core):
 
     def _lacks(self, key: Key) -> str:
         roles = self._current().schema.roles
-        names = ", ".join(dict.fromkeys(field_name(each[:2]) for each in roles)) or "none"
+        names = ", ".join(dict.fromkeys(field_name(key[:2]) for key in roles)) or "none"
         return f"The batch has no field {field_name(key)}. Its fields are {names}."
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -139,7 +143,7 @@ class FieldAccess(Core):
     def __contains__(self, name: Any) -> bool:
         """Whether a field of this name exists."""
         key = self._key(name)
-        return any(each[:2] == key for each in self._current().schema.roles)
+        return any(other[:2] == key for other in self._current().schema.roles)
 
     def _store_of(self, name: Any) -> Store:
         """The node type or edge type that `name` stands for, or None. An edge type may be new."""
@@ -178,9 +182,9 @@ class FieldAccess(Core):
         if (level, None) in segments:
             return (level, None)
         store = self._store_of(level)
-        found = [own_set(store)] if store is not None else [key for key in segments if level in (key, key[0])]
+        found = [store_set(store)] if store is not None else [key for key in segments if level in (key, key[0])]
         if len(found) != 1:
-            names = [key[0] if key[1] is None else key[1] if key == own_set(key[1]) else key for key in segments]
+            names = [key[0] if key[1] is None else key[1] if key == store_set(key[1]) else key for key in segments]
             raise ValueError(f"level is {level!r}; for this batch it must be one of {', '.join(map(repr, names))}")
         return found[0]
 
@@ -225,21 +229,21 @@ class FieldAccess(Core):
                 )
             if not isinstance(field, (Field, type(None))):
                 raise TypeError(f"The role of {field_name(key)} must be a Field, not {field!r}")
-            for leaf, each in self._leaves(packed, key, value):
-                entries[leaf] = self._entry(packed, leaf, each, unless_restated(leaf, field))
+            for leaf, leaf_value in self._leaves(packed, key, value):
+                entries[leaf] = self._entry(packed, leaf, leaf_value, unless_restated(leaf, field))
         self._replace(assign(packed, entries))
 
     def _leaves(self, packed: Packed, key: Key, value: Any) -> list[tuple[Key, Any]]:
         """The tensors within a dict or a list, as `_read` gives those. A list may also be one value a graph."""
         kind = rules.type_of(value)
-        was_list = any(each[: len(key) + 1] == (*key, Item(0)) for each in packed.columns)
+        was_list = any(other[: len(key) + 1] == (*key, Item(0)) for other in packed.columns)
         if kind == "mapping":
             places = list(value.items())
         elif kind == "list" and (was_list or self._single or len(value) != len(packed)):
-            places = [(Item(at), each) for at, each in enumerate(value)]
+            places = [(Item(at), entry) for at, entry in enumerate(value)]
         else:
             return [(key, value)]
-        return [leaf for step, each in places for leaf in self._leaves(packed, (*key, step), each)]
+        return [leaf for step, entry in places for leaf in self._leaves(packed, (*key, step), entry)]
 
     def _entry(self, packed: Packed, key: Key, value: Any, field: Field | None) -> Entry:
         kind, old = rules.type_of(value), packed.schema.roles.get(key)
@@ -321,4 +325,4 @@ class TypeView:
 
     def __repr__(self) -> str:
         names = dict.fromkeys(key[1] for key in self._batch._current().schema.roles if key[0] == self._store)
-        return f"<the {set_name(own_set(self._store))}: {', '.join(names)}>"
+        return f"<the {set_name(store_set(self._store))}: {', '.join(names)}>"

@@ -260,7 +260,7 @@ class GraphBatch(TensorLike, TensorClass, metaclass=KeepsOverrides, entries=ENTR
         """
         packed = self._current()
         if isinstance(values, Mapping):
-            return {kind: self.pool(each, reduce, kind) for kind, each in values.items()}
+            return {kind: self.pool(typed_values, reduce, kind) for kind, typed_values in values.items()}
         if isinstance(values, str) and (None, values) not in packed.columns:
             kinds = [store for store in self._types() if (store, values) in packed.columns]
             if level is not None and self._store_of(level) in kinds:
@@ -356,11 +356,11 @@ class GraphBatch(TensorLike, TensorClass, metaclass=KeepsOverrides, entries=ENTR
 
     def _keep(self, chosen: Any, level: str) -> GraphBatch:
         packed, masks = self._current(), {}
-        for kind, each in chosen.items() if isinstance(chosen, Mapping) else [(level, chosen)]:
+        for kind, mask in chosen.items() if isinstance(chosen, Mapping) else [(level, chosen)]:
             set_key = self._set_key(kind)
             if set_key[0] != level:
                 raise ValueError(f"{kind!r} is no {level} type")
-            masks[set_key] = as_mask(each, packed, set_key)
+            masks[set_key] = as_mask(mask, packed, set_key)
         return self._of(keep_rows(packed, masks), self._single)
 
     def pad_to(
@@ -388,7 +388,7 @@ class GraphBatch(TensorLike, TensorClass, metaclass=KeepsOverrides, entries=ENTR
             tensor([0, 2, 5, 8])
         """
         packed, padding = self._current(), Padding(nodes, edges, graphs, sets)
-        padding.refuse_doubts(packed)
+        padding.check_unambiguous(packed)
         return self._of(pad(packed, padding))
 
     def validate(self) -> bool:

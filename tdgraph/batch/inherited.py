@@ -12,6 +12,7 @@ from collections.abc import Collection
 from typing import Any
 
 from tdgraph.batch.fields import DERIVED, WIDTHS
+from tdgraph.integrations import torchdata
 
 # The inherited methods that are meant for users, and so are offered for completion.
 DOCUMENTED = frozenset({"get", "keys", "values", "items", "lock_", "unlock_", "to_tensordict"})
@@ -40,11 +41,11 @@ def refusal(name: str) -> Refused:
     )
 
 
-def refuse_the_rest(cls: type, own: Collection[str]) -> frozenset[str]:
-    """Hide the public members of `cls` that are neither `own` nor SAFE, and return their names.
+def refuse_the_rest(cls: type, defined: Collection[str]) -> frozenset[str]:
+    """Hide the public members of `cls` that are neither `defined` nor SAFE, and return their names.
 
     A field of such a name, as `norm` or `type`, is then read like any other. `dir` of an instance lists its
-    fields, and of the public members only `own` and DOCUMENTED.
+    fields, and of the public members only `defined` and DOCUMENTED.
     """
 
     def on_class(name: str, *args: Any, **kwargs: Any) -> Any:
@@ -55,15 +56,15 @@ def refuse_the_rest(cls: type, own: Collection[str]) -> frozenset[str]:
 
     def listing(self: Any) -> set[str]:
         private = {name for name in object.__dir__(self) if name.startswith("_")}
-        return {*private, *own, *DOCUMENTED, *_field_attributes(self)}
+        return {*private, *defined, *DOCUMENTED, *_field_attributes(self)}
 
-    names = frozenset(name for name in dir(cls) if not name.startswith("_") and name not in own) - SAFE
+    names = frozenset(name for name in dir(cls) if not name.startswith("_") and name not in defined) - SAFE
     for name in names:
         if name.startswith(("from", "load")) or inspect.ismethod(getattr(cls, name)):
             setattr(cls, name, staticmethod(functools.partial(on_class, name)))
         else:
             setattr(cls, name, _as_field(name))
-    cls.load_state_dict = None  # type: ignore[attr-defined]  # else torchdata takes a data set for one with a state
+    torchdata.mark_stateless(cls)
     for name in OPERATORS:
         setattr(cls, f"__{name}__", operator)
     cls.__dir__ = listing  # type: ignore[method-assign,assignment]

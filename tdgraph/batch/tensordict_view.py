@@ -22,7 +22,7 @@ from tdgraph.packed.keys import GRAPH, NOTES, Key, SetKey, field_name, steps
 from tdgraph.packed.kinds import OBJECTS, ROWS, SPARSE
 from tdgraph.packed.model import Packed, Role, Schema
 from tdgraph.packed.roles import named_set
-from tdgraph.packed.unchecked import tidy
+from tdgraph.packed.unchecked import normalize_sets
 
 LEVELS = ("nodes", "edges", "graphs", "sets")
 SIZES, LAYOUT = "_sizes", "_layout"  # int64 [B, sets]; a `Layout`
@@ -147,8 +147,12 @@ class TensorDictView:
                 raise ValueError(
                     "A TensorDict operation changed the sizes of this GraphBatch. Use the batch's own methods."
                 )
-            offsets = [offsets_of(each) for each in lengths.T]
-        return Packed(layout.schema, {key: Segments(each, sizes.device) for key, each in zip(layout.sets, offsets)}, {})
+            offsets = [offsets_of(set_lengths) for set_lengths in lengths.T]
+        return Packed(
+            layout.schema,
+            {key: Segments(set_offsets, sizes.device) for key, set_offsets in zip(layout.sets, offsets)},
+            {},
+        )
 
 
 def with_leaves(
@@ -179,7 +183,7 @@ def with_leaves(
     for device in devices.keys() - {packed.device}:
         result = memory.to(result, device, None)
     check_indices(result, [key for key in columns if roles[key].is_bounded and columns[key].is_cpu])
-    return tidy(result, packed) if result.schema.roles.keys() != old.keys() else result
+    return normalize_sets(result, packed) if result.schema.roles.keys() != old.keys() else result
 
 
 def _new_field(packed: Packed, path: Path) -> tuple[Key, Role]:
@@ -189,7 +193,7 @@ def _new_field(packed: Packed, path: Path) -> tuple[Key, Role]:
         if path[: len(prefix)] == prefix and len(path) > len(prefix):
             store, rest = set_key[1], path[len(prefix) :]
             if set_key == GRAPH:
-                store = next((each for each in schema.stores if steps((each,)) == rest[:-1]), None)
+                store = next((candidate for candidate in schema.stores if steps((candidate,)) == rest[:-1]), None)
                 rest = rest[len(steps((store,))) :]
             key = (store, *rest)
             if key[1] in ("batch", "ptr", "num_nodes", "edge_index"):

@@ -16,7 +16,7 @@ from tdgraph.batch.convert import read_any
 from tdgraph.batch.fields import FieldAccess
 from tdgraph.batch.jagged import path_of, to_leaf
 from tdgraph.batch.tensordict_view import LEVELS, with_leaves
-from tdgraph.internals.frameworks import lightning_asks_batch_size
+from tdgraph.integrations import lightning
 from tdgraph.internals.torch import parse_to
 from tdgraph.packed import memory
 from tdgraph.packed.field import declarations
@@ -75,9 +75,8 @@ class TensorLike(FieldAccess):
         return self._single or len(self) > 0
 
     def __iter__(self: Self) -> Iterator[Self]:
-        if lightning_asks_batch_size():
-            count = int(self.graph_mask.sum()) if "graph_mask" in self else self.num_graphs
-            return iter([torch.empty(count, 0, device="meta")])  # type: ignore[list-item]
+        if lightning.is_inferring_batch_size():
+            return lightning.batch_size_tensors(self)  # type: ignore[return-value]
         packed = self._graphs("iterating")
         return (self._of(narrow(packed, at, at + 1), True) for at in range(len(packed)))
 
@@ -215,6 +214,7 @@ class TensorLike(FieldAccess):
         return self._like(memory.clone(self._current()) if recurse else self._current())
 
     def __copy__(self: Self) -> Self:
+        """A shallow copy: it shares the tensors, and assigning a field to it leaves this batch as it is."""
         return self.clone(False)
 
     def __deepcopy__(self: Self, memo: dict[int, Any]) -> Self:
@@ -273,8 +273,8 @@ class TensorLike(FieldAccess):
             self.set_fields(other)
             return self
         new = other._current()
-        own = [key for key, role in self._current().schema.roles.items() if role.kind.is_field]
-        lacking = [field_name(key) for key in own if key not in new.columns]
+        field_keys = [key for key, role in self._current().schema.roles.items() if role.kind.is_field]
+        lacking = [field_name(key) for key in field_keys if key not in new.columns]
         if other.batch_size != self.batch_size or lacking:
             fault = f"lacks {', '.join(lacking)}" if lacking else f"has the size {list(other.batch_size)}"
             raise ValueError(f"update replaces whole graphs, but the other batch {fault}")
@@ -309,7 +309,7 @@ class TensorLike(FieldAccess):
                     lengths = other.lengths(other.schema.roles[key].set) if key in other.columns else None
                     if lengths is None or not same(lengths, packed.lengths(role.set)):
                         raise ValueError(f"{field_name(key)} is missing or has other sizes in another batch")
-                given = [to_leaf(each.columns[key], role, ptr, self._single) for each in (packed, *rest)]
+                given = [to_leaf(operand.columns[key], role, ptr, self._single) for operand in (packed, *rest)]
                 column = fn(path if nested_keys else path[-1], *given)
             if column is not None:
                 leaves[path] = column

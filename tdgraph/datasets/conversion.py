@@ -81,18 +81,21 @@ def _graphs_of(result: Any, number: int) -> list[Any]:
     if hasattr(result, "to_data_list") and (isinstance(result, Core) or not read.is_one_graph(result)):
         result = result.to_data_list()
     several = isinstance(result, (list, tuple))
-    return [as_graph(each, number) for each in read.samples(iter(result if several else [result]))]
+    return [as_graph(sample, number) for sample in read.samples(iter(result if several else [result]))]
 
 
 def _packed(rows: list[tuple[int, str, list[Any]]], fields: Fields) -> list[Piece]:
     """One piece if they fit together, and else one for each row."""
-    numbers, described = [number for number, _, own in rows for _ in own], [(*row[:2], len(row[2])) for row in rows]
+    numbers, described = (
+        [number for number, _, row_graphs in rows for _ in row_graphs],
+        [(*row[:2], len(row[2])) for row in rows],
+    )
     try:
-        packed = read_graphs([each for *_, own in rows for each in own], fields, (), numbers)
+        packed = read_graphs([graph for *_, row_graphs in rows for graph in row_graphs], fields, (), numbers)
         check_indices(packed, numbers=numbers)
     except Exception as error:
         return (
-            [Piece(described, error)] if len(rows) == 1 else [each for row in rows for each in _packed([row], fields)]
+            [Piece(described, error)] if len(rows) == 1 else [piece for row in rows for piece in _packed([row], fields)]
         )
     piece = Piece(described, packed)
     return list(piece.by_row()) if len(rows) > 1 and _is_mixed(packed) else [piece]
@@ -120,7 +123,7 @@ def _task(convert: Callable[[Any], Any], fields: Fields, rows: Iterable[tuple[in
             pieces += [*(_packed(good, fields) if good else ()), Piece([(number, _text(row), 0)], error)]
             good = []
     pieces += _packed(good, fields) if good else ()
-    return _Done(pieces, sum(len(each.rows) for each in pieces), time.perf_counter() - start)
+    return _Done(pieces, sum(len(piece.rows) for piece in pieces), time.perf_counter() - start)
 
 
 class _Tasks:
@@ -138,10 +141,10 @@ class _Tasks:
 
     def learn(self, done: _Done) -> list[Piece]:
         size = sum(
-            each.nbytes
+            tensor.nbytes
             for piece in done.pieces
             if isinstance(piece.graphs, Packed)
-            for each in piece.graphs.tensors().values()
+            for tensor in piece.graphs.tensors().values()
         )
         self.size = max(
             int(min(done.rows * min(SECONDS / (done.seconds + 1e-9), MOST_BYTES / (size + 1), 4), MOST_ROWS)), 1
@@ -229,7 +232,7 @@ def _in_workers(tasks: _Tasks, work: Callable[[Any], _Done], count: int) -> Iter
                 if (
                     pipe not in busy
                     and sent - delivered < AHEAD * count
-                    and (task := [_pickled(*each) for each in tasks.take()])
+                    and (task := [_pickled(*row) for row in tasks.take()])
                 ):
                     busy[pipe], sent = (sent, task[0][0], task[-1][0]), sent + 1
                     with contextlib.suppress(ConnectionError):  # its answer will tell
@@ -249,7 +252,7 @@ def _in_workers(tasks: _Tasks, work: Callable[[Any], _Done], count: int) -> Iter
                     processes[pipe].join(5)
                     fault = f"with the exit code {processes[pipe].exitcode}, within rows {first} to {last}"
                     raise RuntimeError(f"A worker died {fault}. It may have crashed or run out of memory.") from None
-                done[place] = tasks.learn(_Done([_received(*each) for each in pieces], *rest))
+                done[place] = tasks.learn(_Done([_received(*raw_piece) for raw_piece in pieces], *rest))
     finally:
         for pipe, process in processes.items():
             process.kill()

@@ -47,10 +47,10 @@ class _Writes:
     """Counts writes in this process, and in memory that forked ones share. So a worker can tell that it is stale."""
 
     def __init__(self) -> None:
-        self.own, self.shared = 0, memoryview(mmap.mmap(-1, 8)).cast("q")
+        self.local, self.shared = 0, memoryview(mmap.mmap(-1, 8)).cast("q")
 
     def count(self) -> None:
-        self.own = self.shared[0] = self.own + 1
+        self.local = self.shared[0] = self.local + 1
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _Writes, ()
@@ -213,7 +213,7 @@ class GraphDataset(Stored, Dataset):  # type: ignore[misc]
 
     def get(self, idx: int) -> Any:
         """The stored graph `idx`, before the transform."""
-        if self._writes.own != self._writes.shared[0]:
+        if self._writes.local != self._writes.shared[0]:
             raise RuntimeError(
                 "set_field() or put() has changed the data set since this worker started. Use tdgraph's DataLoader, "
                 "or no workers."
@@ -265,9 +265,9 @@ class GraphDataset(Stored, Dataset):  # type: ignore[misc]
                 value,
                 functools.partial(self._field, key),
                 functools.partial(self._put, range(len(self)), key),
-                lambda: [self._writes.own, *map(versions, stored_parts(self))],
+                lambda: [self._writes.local, *map(versions, stored_parts(self))],
             )
-            return origin.own(value)
+            return origin.wrap_views(value)
         if type(value) not in (list, dict):
             return value
         rebuilt: Any
@@ -316,9 +316,9 @@ class GraphDataset(Stored, Dataset):  # type: ignore[misc]
         return name and f"{type(self).__name__} has a {name}() of its own"
 
     def _runs(self, size: int, only: str | None = None) -> Iterator[Packed]:
-        parts, indices = [each._current() for each in self._parts], self.indices()
+        parts, indices = [holder._current() for holder in self._parts], self.indices()
         if only is not None:
-            parts = [each.updated(without=[key for key in each.schema.roles if key[1] != only]) for each in parts]
+            parts = [whole.updated(without=[key for key in whole.schema.roles if key[1] != only]) for whole in parts]
         if isinstance(indices, range) and indices == range(self.len()):
             for part in parts:
                 for start in range(0, max(len(part), 1), size):
@@ -329,7 +329,7 @@ class GraphDataset(Stored, Dataset):  # type: ignore[misc]
             owners = np.searchsorted(self._firsts, numbers, "right") - 1
             order = owners.argsort(kind="stable")
             shares = np.split(numbers[order], np.searchsorted(owners[order], range(1, len(parts))))
-            pieces = [select(part, own - first) for part, first, own in zip(parts, self._firsts, shares)]
+            pieces = [select(part, share - first) for part, first, share in zip(parts, self._firsts, shares)]
             yield pieces[0] if len(pieces) == 1 else select(cat(pieces), order.argsort())
 
 
@@ -344,4 +344,4 @@ def changes_of(dataset: Any) -> list[Change]:
 def stored_parts(dataset: Any) -> list[Packed]:
     """The graphs that `put` may write to, if `dataset` has any."""
     holders = dataset._parts if isinstance(dataset, GraphDataset) else [dataset] * isinstance(dataset, GraphBatch)
-    return [each._current() for each in holders]
+    return [holder._current() for holder in holders]

@@ -30,7 +30,7 @@ def as_one(parts: Sequence[Packed], folders: Sequence[Path]) -> list[Packed]:
         joined = reconcile(parts)
     except ValueError as error:
         firsts = itertools.accumulate(map(len, parts), initial=0)
-        starts = ", ".join(f"{each} at {first}" for each, first in zip(folders, firsts))
+        starts = ", ".join(f"{shard} at {first}" for shard, first in zip(folders, firsts))
         raise ValueError(f"The shards do not fit together: {error}. Their graphs start so: {starts}") from error
     first, folders = joined[0], [folder for folder, part in zip(folders, parts) if len(part)]
     result = [
@@ -44,7 +44,7 @@ def as_one(parts: Sequence[Packed], folders: Sequence[Path]) -> list[Packed]:
     for key in first.tensors():
         role = first.schema.roles[key]
         filled = {at: part.columns[key] for at, part in enumerate(result) if part.segments[role.set].total}
-        forms = {(each.dtype, each.movedim(role.dim, 0).shape[1:]): folders[at] for at, each in filled.items()}
+        forms = {(column.dtype, column.movedim(role.dim, 0).shape[1:]): folders[at] for at, column in filled.items()}
         if len(forms) > 1:
             found = " and ".join(
                 f"{dtype} of the shape {list(shape)} in {folder}" for (dtype, shape), folder in forms.items()

@@ -84,7 +84,7 @@ class DatasetWriter:
         self.skipped: list[tuple[int, Exception]] = []
         self._fields, self._progress = fields or {}, progress
         self._transaction = Transaction(folder_of(path), append, overwrite)
-        self._misfits: list[Exception] = []  # of the rows that were skipped only for differing from earlier ones
+        self._mismatches: list[Exception] = []  # of the rows that were skipped only for differing from earlier ones
         try:
             self._gathered_info = merged([decode(self._transaction.info) or {}, info or {}])
         except BaseException:
@@ -94,7 +94,7 @@ class DatasetWriter:
         self._lock, self._busy = threading.RLock(), False
 
     @contextlib.contextmanager
-    def _turn(self) -> Iterator[None]:
+    def _exclusive(self) -> Iterator[None]:
         if os.getpid() != self._process:
             raise RuntimeError(_ONE_PROCESS)
         with self._lock:
@@ -143,7 +143,7 @@ class DatasetWriter:
         ):
             kind = type(source).__name__
             raise TypeError(f"A {kind} is no iterable of rows. Of a table, pass a column, or to_dict('records').")
-        with self._turn(), self._adding(source, " rows" if has_rows else " graphs") as bar:
+        with self._exclusive(), self._adding(source, " rows" if has_rows else " graphs") as bar:
             self._gather_info(infos_of(source))
             if has_rows:
                 fields = with_defaults(self._declared(), {} if convert else _declarations_of(source)) or {}
@@ -158,7 +158,7 @@ class DatasetWriter:
         if not self._open:
             raise RuntimeError("This DatasetWriter is closed")
         before, skipped, is_dataset = self._transaction.written, len(self.skipped), isinstance(source, Dataset)
-        info, misfits = self._gathered_info, len(self._misfits)
+        info, mismatches = self._gathered_info, len(self._mismatches)
         hidden = not self._progress or isinstance(source, (Data, HeteroData, Mapping))
         total = (
             len(source) if isinstance(source, Sized) and not (hidden or isinstance(source, IterableDataset)) else None
@@ -168,7 +168,7 @@ class DatasetWriter:
                 yield bar
         except BaseException:
             self._transaction.roll_back(before)
-            del self.skipped[skipped:], self._misfits[misfits:]
+            del self.skipped[skipped:], self._mismatches[mismatches:]
             self._gathered_info = info
             raise
 
@@ -185,9 +185,9 @@ class DatasetWriter:
         self._transaction.add(piece, self._fields)
 
     def _add_rows(self, pieces: Generator[Piece, None, None], on_error: str, bar: Any) -> None:
-        before, misfits, empty = len(self.skipped), len(self._misfits), 0
+        before, mismatches, empty = len(self.skipped), len(self._mismatches), 0
         with contextlib.closing(pieces):
-            for piece in self._led_by_the_usual(pieces) if on_error == "skip" and not len(self) else pieces:
+            for piece in self._with_majority_first(pieces) if on_error == "skip" and not len(self) else pieces:
                 for number, text, error in self._write_rows(piece):
                     if on_error == "raise":
                         raise ValueError(f"Row {number}, {text}, gave no graph to save: {error!r}") from error
@@ -196,7 +196,7 @@ class DatasetWriter:
                 bar.update(len(piece.rows))
                 if isinstance(piece.graphs, Packed) and NODE in piece.graphs.segments:
                     empty += int((piece.graphs.lengths(NODE) == 0).sum())
-        self._refuse_outvoted(self._misfits[misfits:])
+        self._check_majority_kept(self._mismatches[mismatches:])
         if empty:
             warnings.warn(
                 f"{empty} graphs have no nodes, as from_smiles gives them for a bad string. To skip such a row, let "
@@ -209,7 +209,7 @@ class DatasetWriter:
                 f"{count} rows were skipped; see writer.skipped. The first is row {number}: {error!r}", stacklevel=3
             )
 
-    def _led_by_the_usual(self, pieces: Iterator[Piece]) -> Iterator[Piece]:
+    def _with_majority_first(self, pieces: Iterator[Piece]) -> Iterator[Piece]:
         """The first graph decides which others fit. So rows fail here if they precede the usual form and differ."""
         head, size, votes = [], 0, Counter[Any]()
         for piece in pieces:
@@ -227,9 +227,9 @@ class DatasetWriter:
     def _tried_after(self, model: Piece, pieces: list[Piece]) -> list[Piece]:
         """`pieces`, with an error for each row that cannot follow `model`. Nothing stays written."""
         before, tried = self._transaction.written, []
-        misfits = len(self._misfits)
+        mismatches = len(self._mismatches)
         list(self._write_rows(model))
-        del self._misfits[misfits:]  # it will be written again
+        del self._mismatches[mismatches:]  # it will be written again
         for piece in pieces:
             if isinstance(piece.graphs, Exception):
                 tried.append(piece)
@@ -241,11 +241,12 @@ class DatasetWriter:
         self._transaction.roll_back(before)
         return tried
 
-    def _refuse_outvoted(self, misfits: list[Exception]) -> None:
-        if len(misfits) > len(self):
+    def _check_majority_kept(self, mismatches: list[Exception]) -> None:
+        if len(mismatches) > len(self):
             raise ValueError(
-                f"{len(misfits)} rows would be skipped because they differ from the {len(self)} graphs that are kept, "
-                f"which may be the wrong ones: {misfits[0]}. Let convert return None for the rows to leave out."
+                f"{len(mismatches)} rows would be skipped because they differ from the {len(self)} graphs that are "
+                f"kept, which may be the wrong ones: {mismatches[0]}. Let convert return None for the rows to leave "
+                "out."
             )
 
     def _write_rows(self, piece: Piece) -> Iterator[tuple[int, str, Exception]]:
@@ -263,7 +264,7 @@ class DatasetWriter:
                 yield from itertools.chain.from_iterable(map(self._write_rows, piece.by_row()))
                 return
             if len(self) and not isinstance(error, TypeError):
-                self._misfits.append(error)
+                self._mismatches.append(error)
             yield *rows[0][:2], error
 
     def _declared(self) -> Fields:
@@ -297,7 +298,7 @@ class DatasetWriter:
 
     def close(self) -> None:
         """Make the graphs part of the data set. A `with` block does this as it ends."""
-        with self._turn():
+        with self._exclusive():
             if self._open:
                 self._commit()
 
@@ -305,7 +306,7 @@ class DatasetWriter:
         try:
             if self.skipped and not len(self):
                 raise ValueError(f"Every row was skipped, so nothing is saved. The first: {self.skipped[0][1]!r}")
-            self._refuse_outvoted(self._misfits)
+            self._check_majority_kept(self._mismatches)
             self._transaction.info = encode_info(self._gathered_info | self.info)
             if self._transaction.written is None:
                 self._transaction.add(read_graphs([]))
@@ -336,7 +337,7 @@ class DatasetWriter:
         if kind is None:
             self.close()
         else:
-            with self._turn():
+            with self._exclusive():
                 self._abort()
 
 

@@ -1,7 +1,7 @@
 """Add graphs to the files of a data set, with the result that `cat` of all of them would have.
 
 The new graphs may lack a type, bring one, or refute a guessed role. Reconciling them with all earlier graphs each
-time would take quadratic time. So a few *witnesses* stand for those: enough graphs that any two sets which differ
+time would take quadratic time. So a few *representatives* stand for those: enough graphs that any two sets which differ
 in size somewhere differ on one of them. Only their sizes are kept.
 """
 
@@ -39,10 +39,10 @@ class Written(NamedTuple):
     """What the files hold so far. It is never changed, so keeping an earlier one undoes an append."""
 
     manifest: Manifest
-    witnesses: Sizes
+    representatives: Sizes
 
 
-def witnesses(*groups: Sizes) -> Sizes:
+def representatives(*groups: Sizes) -> Sizes:
     """Of these groups of graphs, a few that tell every set from the others that differ, and from a constant one."""
     sizes = {key: np.concatenate([group[key] for group in groups]) for key in groups[0]}
     rows = list(sizes.values())
@@ -93,7 +93,7 @@ def append(folder: Path, written: Written | None, part: Packed, fields: Fields |
     sets = {key: files.extend_offsets(folder, array, sizes[key]) for key, array in sets.items()}
     is_plain = saved.class_name in (Data.__name__, HeteroData.__name__)  # else `load` must warn of the subclass
     class_name = part.schema.data_class.__name__ if is_plain else saved.class_name
-    return Written(Manifest(part.schema, class_name, False, sets, values, lines), witnesses(earlier, sizes))
+    return Written(Manifest(part.schema, class_name, False, sets, values, lines), representatives(earlier, sizes))
 
 
 def _check_declarations(saved: Manifest, part: Packed) -> None:
@@ -111,7 +111,7 @@ def _check_declarations(saved: Manifest, part: Packed) -> None:
 
 def _filled_earlier(folder: Path, written: Written, part: Packed, fields: Fields | None) -> Written:
     """`written` with the fields that have a `fill` and that `part` is the first to bring."""
-    saved, known = written.manifest, dict(written.witnesses)
+    saved, known = written.manifest, dict(written.representatives)
     roles = fillable(_stand_in(written, part), part, fields)
     sets, values, lines = dict(saved.sets), dict(saved.values), dict(saved.lines)
     for key, role in roles.items():
@@ -131,13 +131,13 @@ def _filled_earlier(folder: Path, written: Written, part: Packed, fields: Fields
 
 
 def _stand_in(written: Written, part: Packed) -> Packed:
-    """The witnesses, as far as `reconcile` looks at them: their columns have the right type, and no rows."""
+    """The representatives, as far as `reconcile` looks at them: their columns have the right type, and no rows."""
     saved, device = written.manifest, part.device
     columns: dict[Key, Any] = {}
     for key, array in saved.values.items():
         rows = torch.empty((0, *array.shape[1:]), dtype=array.dtype)
         columns[key] = objects([]) if key in saved.lines else rows.movedim(0, saved.schema.roles[key].dim)
-    segments = {key: Segments(offsets_of(sizes), device) for key, sizes in written.witnesses.items()}
+    segments = {key: Segments(offsets_of(sizes), device) for key, sizes in written.representatives.items()}
     return Packed(dataclasses.replace(saved.schema, data_class=part.schema.data_class), segments, columns)
 
 
@@ -145,7 +145,7 @@ def _renamed_sets(folder: Path, written: Written, now: Sizes) -> dict[SetKey, Ar
     """The offsets of the earlier graphs. Each reconciled set has the sizes of a former one, or is empty in them."""
     saved, sets = written.manifest, {}
     for key, sizes in now.items():
-        equal = [old for old, before in written.witnesses.items() if np.array_equal(before, sizes)]
+        equal = [old for old, before in written.representatives.items() if np.array_equal(before, sizes)]
         if key in equal:
             sets[key] = saved.sets[key]
             continue

@@ -64,12 +64,12 @@ def _role_entries(role: Role, places: dict[SetKey, int]) -> dict[str, Any]:
         "set": places[role.set],
         "dim": role.dim,
         "form": role.kind.name,
-        "points_to": [places[each] for each in role.points_to],
+        "points_to": [places[target] for target in role.points_to],
         "shift_shape": role.shift_shape,
         "bounds": role.bounds,
         "declared": role.declared,
         "guessed": role.guessed,
-        "rivals": [places[each] for each in role.alternatives if each in places],
+        "rivals": [places[alternative] for alternative in role.alternatives if alternative in places],
     }
 
 
@@ -96,7 +96,7 @@ def write(folder: Path, manifest: Manifest) -> None:
         named = {name: array.name for name, array in arrays.items() if array}
         return {"key": encode(list(key)), **_role_entries(role, places), **named}
 
-    own = {
+    section = {
         "format": FORMAT,
         "class": manifest.class_name,
         "heterogeneous": schema.heterogeneous,
@@ -106,7 +106,7 @@ def write(folder: Path, manifest: Manifest) -> None:
         **({} if manifest.info is None else {"info": manifest.info}),
     }
     shape = [] if manifest.single else [len(manifest)]
-    meta: dict[str, Any] = {"tdgraph": own, "shape": shape, "device": "cpu", "_type": CLASS}
+    meta: dict[str, Any] = {"tdgraph": section, "shape": shape, "device": "cpu", "_type": CLASS}
     for array in manifest.arrays():
         checks = {} if array.total is None else {"total": array.total, "crc32": array.checksum}
         meta[array.name] = {"device": "cpu", "shape": array.shape, "dtype": str(array.dtype), **checks}
@@ -150,20 +150,20 @@ def _parse(meta: dict[str, Any]) -> Manifest:
             raise ValueError(name)
         return Array(name, DTYPES[entry["dtype"]], shape, entry.get("total"), entry.get("crc32"))
 
-    own = meta["tdgraph"]
-    sets = {tuple(decode(entry["key"])): array(entry["offsets"]) for entry in own["sets"]}
+    section = meta["tdgraph"]
+    sets = {tuple(decode(entry["key"])): array(entry["offsets"]) for entry in section["sets"]}
     keys: list[Any] = list(sets)
     roles, values, lines = {}, {}, {}
-    for entry in own["fields"]:
+    for entry in section["fields"]:
         key = tuple(decode(entry["key"]))
         role = roles[key] = _parse_role(entry, keys)
         if role.kind.has_column:
             values[key] = array(entry["values"])
             if not role.kind.is_tensor:
                 lines[key] = array(entry["lines"])
-    heterogeneous = bool(own["heterogeneous"])
-    schema = Schema(HeteroData if heterogeneous else Data, tuple(decode(own["types"])), roles, heterogeneous)
-    return Manifest(schema, str(own["class"]), meta["shape"] == [], sets, values, lines, own.get("info"))
+    heterogeneous = bool(section["heterogeneous"])
+    schema = Schema(HeteroData if heterogeneous else Data, tuple(decode(section["types"])), roles, heterogeneous)
+    return Manifest(schema, str(section["class"]), meta["shape"] == [], sets, values, lines, section.get("info"))
 
 
 def _disagreement(manifest: Manifest) -> str:

@@ -15,7 +15,7 @@ from tdgraph.disk.values import Lines, decode
 from tdgraph.internals import pyg
 from tdgraph.internals.torch import ordinary_tensors
 from tdgraph.ops.segments import Segments
-from tdgraph.packed.keys import NODE, Key, field_name, own_set, rule_name
+from tdgraph.packed.keys import NODE, Key, field_name, rule_name, store_set
 from tdgraph.packed.kinds import STACKED
 from tdgraph.packed.model import Packed
 from tdgraph.packed.roles import is_constant
@@ -61,7 +61,7 @@ def _with_other_rules(packed: Packed) -> Key | None:
             continue
         dim = model.__cat_dim__(name, column, pyg.stand_in_storage(store))
         if isinstance(store, tuple):
-            targets = {own_set(store[0]), own_set(store[2])} if "index" in name else set()
+            targets = {store_set(store[0]), store_set(store[2])} if "index" in name else set()
         else:
             is_index = "index" in name or name == "face"
             targets = {NODE} if is_index and not packed.schema.heterogeneous else set()

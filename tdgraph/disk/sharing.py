@@ -85,7 +85,7 @@ def by_path(packed: Packed, keep_shared: bool = False) -> _Call:
     """What pickles as `packed`, with a path for each part of it that can have one."""
     found = {key: reference for key, column in packed.columns.items() if (reference := _column_reference(column))}
     rest = compact(packed.updated(without=found), keep_shared).columns
-    segments = {key: (each.ptr.is_cpu and _segments_reference(each)) or each for key, each in packed.segments.items()}
+    segments = {key: (rows.ptr.is_cpu and _segments_reference(rows)) or rows for key, rows in packed.segments.items()}
     return _Call(Packed, packed.schema, segments, {key: found.get(key, rest.get(key)) for key in packed.columns})
 
 

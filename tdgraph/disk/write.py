@@ -16,7 +16,7 @@ from typing import Any
 import filelock
 
 from tdgraph.disk import files, manifest
-from tdgraph.disk.append import Written, append, sizes_of, witnesses
+from tdgraph.disk.append import Written, append, representatives, sizes_of
 from tdgraph.disk.info import encode_info, merged
 from tdgraph.disk.manifest import Manifest
 from tdgraph.disk.read import map_all
@@ -41,7 +41,7 @@ def _acquire(path: Path) -> filelock.BaseFileLock:
     return lock
 
 
-def _own_lock(path: Path) -> filelock.BaseFileLock:
+def _unshared_lock(path: Path) -> filelock.BaseFileLock:
     """A linked lock file would also hold up the writers of another data set, so it is replaced."""
     if path.is_symlink():
         path.unlink(missing_ok=True)
@@ -76,7 +76,7 @@ class Transaction:
                     raise FileExistsError(f"{folder} holds no data set but other files, such as {path.name}")
         elif not append and not overwrite:
             raise self._exists()
-        self._lock = _own_lock(folder / LOCK)
+        self._lock = _unshared_lock(folder / LOCK)
         try:
             self._start(append, overwrite)
         except BaseException:
@@ -94,7 +94,7 @@ class Transaction:
             if append:
                 saved = manifest.read(self.folder)
                 self.info = saved.info
-                self.written = Written(saved, witnesses(sizes_of(map_all(self.folder, saved))))
+                self.written = Written(saved, representatives(sizes_of(map_all(self.folder, saved))))
             elif not overwrite:
                 raise self._exists()
             elif not any(map(_is_array, self.folder.iterdir())):
@@ -106,12 +106,12 @@ class Transaction:
                 f"{self.folder / manifest.NAME} is missing, but the other files of a data set are there. "
                 f"Restore it, or pass overwrite=True to replace them."
             )
-        self._sweep()
+        self._remove_unused_files()
 
     def roll_back(self, written: Written | None) -> None:
         """Return to an earlier value of `written`, and free the space of what was added since."""
         self.written = written
-        self._sweep()
+        self._remove_unused_files()
 
     def add(self, part: Packed, fields: Fields | None = None) -> None:
         for key in part.schema.roles:
@@ -145,7 +145,7 @@ class Transaction:
                 (self.folder / LOCK).unlink(missing_ok=True)
                 self.folder.rmdir()
 
-    def _sweep(self) -> None:
+    def _remove_unused_files(self) -> None:
         """Free the space of unfinished writes and of replaced data. A process that has mapped those keeps them."""
         saved: Manifest | None
         try:
@@ -154,8 +154,8 @@ class Transaction:
             saved = None
         except ValueError:
             return  # damaged or newer: nobody can say which files it needs
-        needed = [each for each in (saved, self.written and self.written.manifest) if each is not None]
-        sizes = {array.path(self.folder): array.nbytes for each in needed for array in each.arrays()}
+        needed = [version for version in (saved, self.written and self.written.manifest) if version is not None]
+        sizes = {array.path(self.folder): array.nbytes for version in needed for array in version.arrays()}
         for path in list(self.folder.iterdir()):
             with contextlib.suppress(PermissionError):  # Windows keeps a mapped file as it is
                 if path in sizes and not files.is_linked(path) and path.stat().st_size > sizes[path]:

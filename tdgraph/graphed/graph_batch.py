@@ -11,7 +11,7 @@ from torch import Tensor
 from tdgraph import nn, ops
 from tdgraph.batch import GraphBatch
 from tdgraph.batch.fields import OPTIONAL, WIDTHS
-from tdgraph.packed.keys import GRAPH, own_set
+from tdgraph.packed.keys import GRAPH, store_set
 from tdgraph.packed.kinds import FIELD_NOTES
 from tdgraph.static.errors import CannotReplay, current_line
 
@@ -117,7 +117,7 @@ class GraphBatchView:
         if name in WIDTHS and WIDTHS[name] in fields:
             return 1 if fields[WIDTHS[name]].dim() == 1 else fields[WIDTHS[name]].shape[-1]
         if types and name in ("node_types", "edge_types"):
-            return [kind for kind in types if own_set(kind)[0] == name[:4]]
+            return [kind for kind in types if store_set(kind)[0] == name[:4]]
         if types and name.endswith("_dict"):
             return {kind: getattr(self[kind], name[:-5]) for kind in types if hasattr(self[kind], name[:-5])}
         if hasattr(GraphBatch, name) and not name.startswith("_"):
@@ -147,7 +147,7 @@ class GraphBatchView:
 
     def segments(self, level: Any = "node") -> SegmentsView:
         keys = (
-            (own_set(level),)
+            (store_set(level),)
             if level in self._stores
             else (key for key in self._sets if key[0] == level and not any(key[1:]))
         )

@@ -68,12 +68,12 @@ def _store(kind: type, private: dict[str, Any], parent: Any, mapping: dict[str, 
 def build(kind: type, model: Any, fields: Mappings) -> Any:
     """A graph or batch of class `kind` that takes over `fields`, and is otherwise a copy of `model`."""
     data: Any = object.__new__(kind)
-    own, parent = data.__dict__, weakref.ref(data)
-    own.update(model.__dict__)
-    slot = "_store" if "_store" in own else "_global_store"
-    own[slot] = _store(type(own[slot]), own[slot].__dict__, parent, fields[None])
+    attributes, parent = data.__dict__, weakref.ref(data)
+    attributes.update(model.__dict__)
+    slot = "_store" if "_store" in attributes else "_global_store"
+    attributes[slot] = _store(type(attributes[slot]), attributes[slot].__dict__, parent, fields[None])
     if slot == "_global_store":
-        nodes, edges = own["_node_store_dict"], own["_edge_store_dict"] = {}, {}
+        nodes, edges = attributes["_node_store_dict"], attributes["_edge_store_dict"] = {}, {}
         for key, mapping in fields.items():
             if isinstance(key, tuple):
                 edges[key] = _store(EdgeStorage, {"_key": key}, parent, mapping)
@@ -92,7 +92,7 @@ def build_batch(
         root, slice_dict, inc_dict = batch._store, slices[None], incs[None]
     else:
         root = batch._global_store
-        slice_dict, inc_dict = ({**each.pop(None), **each} for each in (slices, incs))
+        slice_dict, inc_dict = ({**by_store.pop(None), **by_store} for by_store in (slices, incs))
     root.__dict__.update(_num_graphs=count, _slice_dict=slice_dict, _inc_dict=inc_dict)
     if counts:
         for key, store in stores(batch).items():

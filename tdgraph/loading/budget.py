@@ -14,11 +14,11 @@ import torch.distributed as distributed
 from torch.utils.data import IterableDataset, Sampler
 
 from tdgraph import kernels
-from tdgraph.internals.frameworks import torchdata_position
+from tdgraph.integrations import torchdata
 from tdgraph.loading.collater import Collater, leaves
 from tdgraph.loading.fetch import Fetcher
 from tdgraph.loading.packed_batch import PackedBatch
-from tdgraph.loading.sources import NotPacked, Resolver, Stamp, stamp_of
+from tdgraph.loading.sources import Fingerprint, NotPacked, Resolver, fingerprint_of
 from tdgraph.loading.transformed import Untransformed
 from tdgraph.packed.model import Packed
 from tdgraph.pyg.read_graphs import as_graph
@@ -57,15 +57,15 @@ class BudgetSampler(Sampler[list[int]]):
     """
 
     _dataset: Any = None  # a pickle has only its sizes
-    _served: Any = None  # the data set of the loader, which may be another of as many graphs
+    _loader_dataset: Any = None  # the data set of the loader, which may be another of as many graphs
     _count: int | None = None  # of graphs, with those that are too big
     _unskipped: np.ndarray | None = None  # the sizes of them all, if some are too big
     _sizes: np.ndarray
-    _stamp: Stamp | None = None  # of the data set, when its sizes were read
+    _fingerprint: Fingerprint | None = None  # of the data set, when its sizes were read
     _settings: Any = None
     _checksum: int | None = None
-    _survey: tuple[int, int] | None
-    _first: Any  # the survey's packing for epoch 0
+    _batch_counts: tuple[int, int] | None
+    _first: Any  # the packing of epoch 0, from counting the batches
     _latest: tuple[Any, np.ndarray, np.ndarray] | None
     _overrun = False
 
@@ -89,12 +89,12 @@ class BudgetSampler(Sampler[list[int]]):
         if isinstance(dataset, IterableDataset):
             raise TypeError("A BudgetSampler needs a data set that can be indexed, not an IterableDataset")
         self._dataset, self._resolver, self._skip = dataset, Resolver(), skip_too_big
-        self._told = self._used = False  # set_epoch was called; a loader has run this epoch
+        self._epoch_was_set = self._used = False  # set_epoch was called; a loader has run this epoch
         self._refresh()
 
     def __getstate__(self) -> dict[str, Any]:
         self._refresh()
-        return {**self.__dict__, "_stamp": None, "_dataset": None, "_served": None}
+        return {**self.__dict__, "_fingerprint": None, "_dataset": None, "_loader_dataset": None}
 
     def _is_detached(self) -> bool:
         """Whether the data set is gone, or no longer stands for the loader's. The sizes that were read then hold."""
@@ -102,34 +102,34 @@ class BudgetSampler(Sampler[list[int]]):
             return True
         if self._count in (None, count := len(self._dataset)):
             return False
-        return len(self._served) == self._count if isinstance(self._served, Sized) else count == 0
+        return len(self._loader_dataset) == self._count if isinstance(self._loader_dataset, Sized) else count == 0
 
     def _refresh(self) -> None:
         """Forget what was planned, if the sizes of the graphs or the settings have changed since."""
-        if self._dataset is None and self._count is None:  # it was pickled by version 0.1.0
-            return
         limits = {"max_nodes": self.max_nodes, "max_edges": self.max_edges, "max_graphs": self.max_graphs}
         if all(limit is None for limit in limits.values()):
             raise ValueError("Give at least one of max_nodes, max_edges and max_graphs")
         for name, limit in limits.items():
             if limit is not None and not (hasattr(limit, "__index__") and limit >= 1):
                 raise ValueError(f"{name} must be a whole number of at least 1, not {limit!r}")
-        stamp = None if self._is_detached() else stamp_of(self._dataset, self._resolver)
+        fingerprint = None if self._is_detached() else fingerprint_of(self._dataset, self._resolver)
         settings = limits, self.shuffle, self.seed
-        if stamp == self._stamp and settings == self._settings:
+        if fingerprint == self._fingerprint and settings == self._settings:
             return
-        if stamp is None:
+        if fingerprint is None:
             sizes = self._sizes.astype(np.int64) if self._unskipped is None else self._unskipped
         else:
             sizes = _read_sizes(self._dataset, self._resolver)
         checksum = zlib.crc32(sizes.reshape(-1).data)
         if (checksum, settings) != (self._checksum, self._settings):
             self._settings = None
-            self._limits = tuple(UNLIMITED if each is None else min(int(each), UNLIMITED) for each in limits.values())
+            self._limits = tuple(
+                UNLIMITED if limit is None else min(int(limit), UNLIMITED) for limit in limits.values()
+            )
             self._sizes, self._kept = self._drop_too_big(sizes, self._skip)
             self._count, self._unskipped = len(sizes), None if self._kept is None else sizes
-            self._survey = self._first = self._latest = None
-        self._stamp, self._settings, self._checksum = stamp, settings, checksum
+            self._batch_counts = self._first = self._latest = None
+        self._fingerprint, self._settings, self._checksum = fingerprint, settings, checksum
 
     def _drop_too_big(self, sizes: np.ndarray, skip: bool) -> tuple[np.ndarray, np.ndarray | None]:
         over = (sizes[:, 0] > self._limits[0]) | (sizes[:, 1] > self._limits[1])
@@ -176,7 +176,7 @@ class BudgetSampler(Sampler[list[int]]):
 
     def set_epoch(self, epoch: int) -> None:
         """Select that epoch's batches. Until it is called, tdgraph's `DataLoader` moves to the next epoch by itself."""
-        self.epoch, self._told = operator.index(epoch), True
+        self.epoch, self._epoch_was_set = operator.index(epoch), True
 
     def _fill(self, epoch: int, attempt: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """An order of the graphs, their sizes in that order, and the offsets of full batches."""
@@ -195,7 +195,7 @@ class BudgetSampler(Sampler[list[int]]):
         """The number of batches of all ranks. Schedulers and trainers read it once, so no epoch may differ."""
         self._refresh()
         count, replicas = len(self._sizes), self.num_replicas
-        if self._survey is None:
+        if self._batch_counts is None:
             trials = min(max(500_000 // max(count, 1), 1), 12) if self.shuffle else 1
             needed = []
             for epoch in range(trials):
@@ -203,8 +203,8 @@ class BudgetSampler(Sampler[list[int]]):
                 needed.append(len(first[2]) - 1)
             self._first = first if trials == 1 else None
             # With a margin that costs no fill worth the name, another shuffle nearly always fits.
-            self._survey = needed[0], min(max(needed) + (needed[0] // 500 if self.shuffle else 0), count)
-        least, steps = (-(-each // replicas) * replicas for each in self._survey)
+            self._batch_counts = needed[0], min(max(needed) + (needed[0] // 500 if self.shuffle else 0), count)
+        least, steps = (-(-batches // replicas) * replicas for batches in self._batch_counts)
         if least > count:
             raise ValueError(
                 f"{count} graphs in at least {self._survey[0]} batches cannot give each of {replicas} ranks as many "
@@ -217,8 +217,8 @@ class BudgetSampler(Sampler[list[int]]):
         if self._latest is not None and self._latest[0] == (epoch, steps, self.num_replicas):
             return self._latest[1:]
         first, self._first = self._first if epoch == 0 else None, None
-        for each in (*((epoch, attempt) for attempt in range(TRIES)), (0, 0)):
-            order, sizes, cuts = first or self._fill(*each)
+        for trial in (*((epoch, attempt) for attempt in range(TRIES)), (0, 0)):
+            order, sizes, cuts = first or self._fill(*trial)
             if len(cuts) - 1 <= steps:
                 break
         if len(cuts) - 1 < steps or self.num_replicas > 1:
@@ -233,12 +233,23 @@ class BudgetSampler(Sampler[list[int]]):
         return self._steps() // self.num_replicas
 
     def __iter__(self) -> Iterator[list[int]]:
-        # torchdata skips nothing for an iterator with a state, even if its checkpoint, of version 0.1.0, has none.
-        return _Pass(self, self.rank, self.num_replicas, torchdata_position())
+        return _BudgetIterator(self, self.rank, self.num_replicas, torchdata.resumed_position())
+
+    def _batches_of_all_ranks(self) -> Iterator[list[int]]:
+        """Those of rank 0, rank 1 and so on, in turn."""
+        return _BudgetIterator(self, 0, 1).batches
+
+    def _with_replicas(self, count: int) -> BudgetSampler:
+        """Itself, or a copy that plans for `count` ranks."""
+        if count == self.num_replicas:
+            return self
+        sampler = object.__new__(type(self))  # `copy.copy` would leave out the data set, as a pickle does
+        vars(sampler).update(vars(self), _replicas=count)
+        return sampler
 
 
-class _Pass(Iterator[list[int]]):
-    """Every `step`th batch of an epoch, from `first`. torchdata's `StatefulDataLoader` saves and loads its state."""
+class _BudgetIterator(Iterator[list[int]]):
+    """Every `step`th batch of an epoch, from `first`. A stateful loader saves and loads its position."""
 
     def __init__(self, sampler: BudgetSampler, first: int, step: int, taken: int = 0) -> None:
         self.sampler, self.first, self.step = sampler, first, step
@@ -261,15 +272,10 @@ class _Pass(Iterator[list[int]]):
         self.batches = (order[cuts[at] : cuts[at + 1]].tolist() for at in self.left)
 
 
-def batches_of_all_ranks(sampler: BudgetSampler) -> Iterator[list[int]]:
-    """Those of rank 0, rank 1 and so on, in turn."""
-    return _Pass(sampler, 0, 1).batches
-
-
-def serve(sampler: Any, dataset: Any) -> None:
+def set_dataset(sampler: Any, dataset: Any) -> None:
     """A loader tells its batch sampler which data set the batches are for."""
     if isinstance(sampler, BudgetSampler):
-        sampler._served = dataset
+        sampler._loader_dataset = dataset
 
 
 def sizes_checksum(sampler: BudgetSampler) -> int | None:
@@ -280,10 +286,10 @@ def sizes_checksum(sampler: BudgetSampler) -> int | None:
 def check_batch(sampler: BudgetSampler, fetched: Any) -> None:
     """Warn once of a batch over the limits. An edit within a graph of a list, or a transform, leaves no other sign."""
     sets = [
-        each
+        set_total
         for part in leaves(fetched)
         if isinstance(part, (PackedBatch, Untransformed))
-        for each in part.totals.items()
+        for set_total in part.totals.items()
     ]
     for level, limit in zip(("node", "edge"), sampler._limits):
         total = sum(rows for key, rows in sets if key[0] == level)
@@ -296,14 +302,14 @@ def check_batch(sampler: BudgetSampler, fetched: Any) -> None:
             )
 
 
-def advance(sampler: BudgetSampler) -> None:
+def advance_epoch(sampler: BudgetSampler) -> None:
     """A loader calls this as it starts a whole epoch."""
-    if sampler._used and not sampler._told:
+    if sampler._used and not sampler._epoch_was_set:
         sampler.epoch += 1
     sampler._used = False
 
 
-def count_use(sampler: BudgetSampler, delivered: int) -> None:
+def mark_epoch_used(sampler: BudgetSampler, delivered: int) -> None:
     """And this after each batch. One rank's look at a first batch must not put it an epoch ahead of the others."""
     if not sampler._used:
         sampler._used = delivered > 1 or sampler.num_replicas == 1 or len(sampler) == 1

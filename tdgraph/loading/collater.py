@@ -87,15 +87,12 @@ class Collater:
         self._by_pyg = PygCollater(None, list(follow), list(exclude))
         self._writer: BatchWriter | None = None
         self._followed: set[str] | None = set()  # the names seen in the first batch; then None
-        self.serve(None)
+        self.set_dataset(None)
 
-    def serve(self, dataset: Any) -> None:
+    def set_dataset(self, dataset: Any) -> None:
         """Say where the samples come from, and forget the shapes of the earlier ones."""
         if self.fields and has_fills(self.fields):
             self.filler = Filler(self.fields, dataset)
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__.update(state, _writer=None, levels={})
 
     def __call__(self, samples: Sequence[Any]) -> Any:
         return self.deliver(self.pack(samples), None)
@@ -166,13 +163,13 @@ class Collater:
         if steps:
             with numbered(batch.numbers):
                 packed = run_steps(packed, steps).with_unseen(())
-        doubtful = named_indices(packed)
-        if doubtful and self.flat and packed.device.type == "cpu":
-            check_indices(packed, doubtful, numbers=batch.numbers)
+        unchecked = named_indices(packed)
+        if unchecked and self.flat and packed.device.type == "cpu":
+            check_indices(packed, unchecked, numbers=batch.numbers)
         done = self._complete(packed)
-        return done if batch.ids is None else ids.identified(done, batch.ids, self.padding is not None)
+        return done if batch.ids is None else ids.with_graph_ids(done, batch.ids, self.padding is not None)
 
-    def again(self, steps: Sequence[Any], batch: Any) -> Any:
+    def transform_finished(self, steps: Sequence[Any], batch: Any) -> Any:
         """`steps` on the real graphs of a finished batch, which is then padded anew. Any other value stays."""
         if not isinstance(batch, (BaseData, GraphBatch)):
             return batch
@@ -186,7 +183,7 @@ class Collater:
                 return run_steps(packed, steps)
             real = narrow(packed, 0, int(packed.columns[None, "graph_mask"].sum()))
             result = run_steps(real.updated(without=self.padding.masks(real)), steps)
-            padded = pad(self.padding.as_before(result), self.padding)
+            padded = pad(self.padding.with_earlier_levels(result), self.padding)
             if self.with_ids and ids.KEY in padded.columns:
                 padded.columns[ids.KEY][len(result) :] = ids.PADDING
             return padded
@@ -196,7 +193,7 @@ class Collater:
     def _complete(self, packed: Packed) -> PackedBatch:
         stores = self.numbered(packed)
         if self.padding is not None:
-            packed = pad(self.padding.as_before(packed), self.padding)
+            packed = pad(self.padding.with_earlier_levels(packed), self.padding)
         return PackedBatch(shift_all(packed) if self.flat else packed, stores)
 
     def deliver(self, fetched: Any, device: torch.device | None, steps: Sequence[Any] = ()) -> Any:
@@ -214,7 +211,7 @@ class Collater:
         if isinstance(value, Untransformed):
             done = self._transformed(value, device, steps)
             return self._open(done.pin_memory() if value.is_pinned else done, None)
-        return self.again(steps, self._open(value, device)) if steps else self._open(value, device)
+        return self.transform_finished(steps, self._open(value, device)) if steps else self._open(value, device)
 
     def _open(self, value: Any, device: torch.device | None) -> Any:
         if not isinstance(value, PackedBatch):

@@ -11,17 +11,17 @@ from torch.utils.data import get_worker_info
 
 from tdgraph.internals.torch import set_worker_dataset
 from tdgraph.loading.collater import Collater, map_leaves
-from tdgraph.loading.ids import identified
+from tdgraph.loading.ids import with_graph_ids
 from tdgraph.loading.packed_batch import PackedBatch
-from tdgraph.loading.sources import NotPacked, PackedDataset, Resolver, fetch_samples, stamp_of, unwrapped
+from tdgraph.loading.sources import NotPacked, PackedDataset, Resolver, fetch_samples, fingerprint_of, unwrapped
 from tdgraph.loading.transformed import Group, Untransformed, fetch_untransformed, has_batch_steps
 from tdgraph.loading.transport import for_transport
 from tdgraph.packed.select import Selector, positions, wrapped
 
-Ticket = tuple[int, Iterable[Any]]  # a batch's place in the epoch, and its items
+NumberedBatch = tuple[int, Iterable[Any]]  # a batch's place in the epoch, and its items
 
 
-class Run:
+class IndexArray:
     """Items as an int64 array. If `checked`, they are known to lie within the data set."""
 
     __slots__ = ("checked", "numbers")
@@ -43,13 +43,13 @@ class Gather:
         self.selector = Selector(source.parts, collater.flat and not self.chains)
         self.numbered = collater.numbered(source.parts[0])
         if self.padding is not None and not self.chains:
-            self.padding.refuse_doubts(max(source.parts, key=len))
+            self.padding.check_unambiguous(max(source.parts, key=len))
         if len(source.parts) > 1 and not self.selector.is_compiled:
             raise NotPacked("the joined data sets differ in the type, shape or device of a field")
 
     def __call__(self, items: Iterable[Any]) -> PackedBatch | Untransformed:
-        index = items.numbers if type(items) is Run else positions(items)
-        if not (type(items) is Run and items.checked):
+        index = items.numbers if type(items) is IndexArray else positions(items)
+        if not (type(items) is IndexArray and items.checked):
             index = wrapped(index, self.count)
         chosen = index if self.numbers is None else self.numbers[index]
         if not self.chains:
@@ -74,34 +74,34 @@ class Fetcher:
 
     def is_current(self) -> bool:
         """Whether the data set is as it was, so that the copies which persistent workers hold still serve."""
-        return self.stamp == stamp_of(self.dataset, self.resolver)
+        return self.fingerprint == fingerprint_of(self.dataset, self.resolver)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "stamp": None}
+        return {**self.__dict__, "fingerprint": None}
 
     def choose_path(self) -> None:
         self.gather, self.has_batch_steps = None, False
         if isinstance(self.collate, Collater):
-            self.collate.serve(self.dataset)
+            self.collate.set_dataset(self.dataset)
         if self.resolver is not None and isinstance(self.collate, Collater):
             self.has_batch_steps = any(map(has_batch_steps, unwrapped(self.dataset)))
             with contextlib.suppress(NotPacked):
                 source = self.resolver(self.dataset)
-                self.gather, self.stamp = Gather(source, self.collate), source.stamp
+                self.gather, self.fingerprint = Gather(source, self.collate), source.fingerprint
                 return
-        self.stamp = stamp_of(self.dataset, self.resolver)
+        self.fingerprint = fingerprint_of(self.dataset, self.resolver)
 
     def fetch(self, items: Iterable[Any]) -> Any:
         if not (isinstance(self.collate, Collater) and self.collate.with_ids):
             return self._fetch(items)
-        ids = wrapped(items.numbers if type(items) is Run else positions(items), len(self.dataset))
+        ids = wrapped(items.numbers if type(items) is IndexArray else positions(items), len(self.dataset))
         is_padded = self.collate.padding is not None
-        return map_leaves(lambda each: identified(each, ids, is_padded), self._fetch(Run(ids)))
+        return map_leaves(lambda part: with_graph_ids(part, ids, is_padded), self._fetch(IndexArray(ids)))
 
     def _fetch(self, items: Iterable[Any]) -> Any:
         if self.gather is not None:
             return self.gather(items)
-        items, collater = list(items) if type(items) is Run else items, cast(Collater, self.collate)
+        items, collater = list(items) if type(items) is IndexArray else items, cast(Collater, self.collate)
         if not self.has_batch_steps:
             samples = fetch_samples(self.dataset, items)
         elif isinstance(
@@ -110,8 +110,29 @@ class Fetcher:
             return collater.transform(samples)
         return self.collate.pack(samples, list(items)) if isinstance(self.collate, Collater) else self.collate(samples)
 
-    def __getitems__(self, ticket: Ticket) -> tuple[int, Any]:
-        return ticket[0], for_transport(self.fetch(ticket[1]))
+    def __getitems__(self, numbered_batch: NumberedBatch) -> tuple[int, Any]:
+        return numbered_batch[0], for_transport(self.fetch(numbered_batch[1]))
+
+
+class LazyFetcher:
+    """A `Fetcher` for a torch loader that another library builds. It chooses its path anew after each `reset`."""
+
+    def __init__(self, dataset: Any, collate: Callable[..., Any], resolver: Resolver | None) -> None:
+        self.dataset, self.collate, self.resolver = dataset, collate, resolver
+        self._fetcher: Fetcher | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "_fetcher": None}
+
+    def reset(self) -> None:
+        self._fetcher = None
+
+    def batch(self, items: Iterable[Any]) -> Any:
+        self._fetcher = self._fetcher or Fetcher(self.dataset, self.collate, self.resolver)
+        return self._fetcher.fetch(items)
+
+    def samples(self, items: Iterable[Any]) -> Any:
+        return fetch_samples(self.dataset, items)
 
 
 def start_worker(worker_init_fn: Callable[[int], None] | None, worker: int) -> None:

@@ -57,13 +57,13 @@ class Filler:
         with _same_random_state():
             for at in range(len(self.dataset)):
                 for graph in _graphs_in(self.dataset[at]):  # type: ignore[index]
-                    if self._may_tell(graph):
+                    if self._may_have_new_field(graph):
                         self._learn(read_any(graph, self.fields)[0])
                 if not self._unknown():
                     return
         raise ValueError(f"fields= names {self._unknown()[0]!r}, but no graph of the data set has it")
 
-    def _may_tell(self, graph: Any) -> bool:
+    def _may_have_new_field(self, graph: Any) -> bool:
         """This costs far less than packing it."""
         if not isinstance(graph, BaseData):
             return True

@@ -59,7 +59,9 @@ class Finisher:
             elif self.is_packed and not self.later:
                 self.first = parts
             else:
-                self.later.append(functools.partial(map_leaves, functools.partial(self.collater.again, parts)))
+                self.later.append(
+                    functools.partial(map_leaves, functools.partial(self.collater.transform_finished, parts))
+                )
         self.collater.has_steps = bool(self.first)
 
     def __call__(self, fetched: Any) -> Any:

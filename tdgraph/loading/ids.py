@@ -18,7 +18,7 @@ PADDING = -1
 _ROLE = Role()
 
 
-def identified(fetched: Any, ids: np.ndarray, is_padded: bool) -> Any:
+def with_graph_ids(fetched: Any, ids: np.ndarray, is_padded: bool) -> Any:
     """`fetched` gains the field if it is a batch of graphs. One that awaits its transform gains it afterwards."""
     if isinstance(fetched, Untransformed):
         fetched.ids = ids

@@ -12,17 +12,18 @@ from torch.utils.data import IterableDataset, IterDataPipe
 
 from tdgraph.datasets import GraphDataset
 from tdgraph.disk.pickling import keep_molecules_whole
-from tdgraph.internals.frameworks import lightning_fetches_to_train
+from tdgraph.integrations import lightning
+from tdgraph.integrations.accelerate import ProxiedAttribute, unwrap_proxy
 from tdgraph.internals.torch import set_workers_of, workers_of
 from tdgraph.loading import checkpoint
-from tdgraph.loading.accelerate import ShownToAccelerate, original
-from tdgraph.loading.budget import BudgetSampler, advance, check_batch, count_use, serve
-from tdgraph.loading.checkpoint import Progress, side_generator
+from tdgraph.loading.active_transforms import ActiveTransforms
+from tdgraph.loading.budget import BudgetSampler, advance_epoch, check_batch, mark_epoch_used, set_dataset
+from tdgraph.loading.checkpoint import derived_generator
 from tdgraph.loading.collater import Collater, PygCollater
-from tdgraph.loading.fetch import Fetcher, Gather, StreamPacker, start_worker, unchanged
+from tdgraph.loading.fetch import Fetcher, Gather, LazyFetcher, StreamPacker, start_worker, unchanged
 from tdgraph.loading.finish import Finisher, batch_steps
-from tdgraph.loading.sampling import Tickets, Turn, draw_seed, epoch_keeper, length
-from tdgraph.loading.served import Served
+from tdgraph.loading.progress import Progress, ProgressTracker
+from tdgraph.loading.sampling import ResumableSampler, SamplerSwitch, draw_seed, epoch_owner, length
 from tdgraph.loading.sources import NotPacked, Resolver, unwrapped, writable
 from tdgraph.loading.stream import Stream, start_stream_worker
 from tdgraph.loading.transformed import chain_of
@@ -31,7 +32,10 @@ from tdgraph.packed.field import Fields, with_defaults
 from tdgraph.packed.pad import Padding
 from tdgraph.pyg.chains import takes_batches
 
-_NOT_RUNNING = dict.fromkeys(("_inner", "_latest", "_earlier", "_trained", "_shown"))
+
+def _idle_state() -> dict[str, Any]:
+    """The attributes of a loader that has not run, in place of those that cannot be copied or pickled."""
+    return {"_inner": None, "_tracker": ProgressTracker(), "_dataset_proxy": None}
 
 
 class DataLoader(TorchLoader):  # type: ignore[type-arg]
@@ -66,13 +70,10 @@ class DataLoader(TorchLoader):  # type: ignore[type-arg]
         [[0, 2, 5], [0, 1]]
     """
 
-    dataset, batch_sampler, collate_fn = ShownToAccelerate(), ShownToAccelerate(), ShownToAccelerate()  # type: ignore
-    with_ids = False  # for a loader that version 0.1.0 pickled
+    dataset, batch_sampler, collate_fn = ProxiedAttribute(), ProxiedAttribute(), ProxiedAttribute()  # type: ignore
     _collater_class = Collater
     _inner: Any  # torch's loader of the latest epoch
-    _latest: Progress | None  # of the pass that was used last
-    _earlier: list[Progress] | None  # of those before it that may go on, the latest first
-    _trained: Progress | None  # of the latest that Lightning trained on
+    _tracker: ProgressTracker
 
     def __init__(
         self,
@@ -100,18 +101,18 @@ class DataLoader(TorchLoader):  # type: ignore[type-arg]
             isinstance(pad_to, Mapping) and {"nodes", "edges", "graphs", "sets"} >= set(pad_to)
         ):
             raise ValueError(f"pad_to must be a dict of 'nodes', 'edges', 'graphs' and 'sets', not {pad_to!r}")
-        # Lightning builds a loader again from the attributes that are named like its arguments.
+        # Trainers build a loader again from the attributes that are named like its arguments.
         self.follow_batch, self.exclude_keys, self.output, self.fields = follow_batch, exclude_keys, output, fields
         self.device, self.pad_to, self.batch_transform, self.with_ids = device, pad_to, batch_transform, with_ids
         padding, exclude = None if pad_to is None else Padding(**pad_to), tuple(exclude_keys or ())
-        stored = [each._declarations() for each in unwrapped(original(dataset)) if isinstance(each, GraphDataset)]
-        roles = with_defaults(fields, {key: field for each in stored for key, field in each.items()})
+        stored = [part._declarations() for part in unwrapped(unwrap_proxy(dataset)) if isinstance(part, GraphDataset)]
+        roles = with_defaults(fields, {key: field for declared in stored for key, field in declared.items()})
         self._collater = self._collater_class(tuple(follow_batch or ()), exclude, output == "pyg", roles, padding)
         self._collater.with_ids = with_ids
-        dataset, collate_fn = original(dataset), original(kwargs.pop("collate_fn", None))
+        dataset, collate_fn = unwrap_proxy(dataset), unwrap_proxy(kwargs.pop("collate_fn", None))
         if collate_fn is None or type(collate_fn) in (Collater, PygCollater):
             collate_fn = self._collater
-            collate_fn.serve(dataset)
+            collate_fn.set_dataset(dataset)
         elif output != "pyg" or fields or pad_to is not None or follow_batch or exclude_keys:
             raise ValueError("With a collate_fn, follow_batch, exclude_keys, output, fields and pad_to have no effect")
         super().__init__(dataset, batch_size, shuffle, collate_fn=collate_fn, **kwargs)
@@ -119,13 +120,24 @@ class DataLoader(TorchLoader):  # type: ignore[type-arg]
             collate_fn is not self._collater or self.batch_sampler is None or isinstance(dataset, IterableDataset)
         ):
             raise ValueError("with_ids needs a data set with positions, a batch size, and no collate_fn")
-        serve(self.batch_sampler, dataset)
+        set_dataset(self.batch_sampler, dataset)
         self._resolver = Resolver(fields, exclude)
-        self.__dict__.update(_NOT_RUNNING)
+        self.__dict__.update(_idle_state())
         self._loaded: dict[str, Any] | None = None
 
     def _packed_source(self) -> Resolver | None:
         return self._resolver if self.collate_fn is self._collater else None
+
+    # The steps of a batch, apart. With these, an integration runs the loader's work in a torch loader of its own.
+
+    def _lazy_fetcher(self) -> LazyFetcher:
+        return LazyFetcher(self.dataset, self.collate_fn, self._packed_source())
+
+    def _finisher(self) -> Finisher:
+        return Finisher(self)
+
+    def _active_transforms(self) -> ActiveTransforms:
+        return ActiveTransforms(self)
 
     def _gather(self) -> Gather:
         if self.collate_fn is not self._collater:
@@ -164,7 +176,7 @@ class DataLoader(TorchLoader):  # type: ignore[type-arg]
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
         state, self._loaded = self._loaded or {}, None
-        return _Epoch(self, state)
+        return _LoaderIterator(self, state)
 
     def _torch_loader(self, state: Mapping[str, Any]) -> Any:
         """That of a new pass. Persistent workers serve it, unless they were stopped or hold other graphs."""
@@ -174,14 +186,14 @@ class DataLoader(TorchLoader):  # type: ignore[type-arg]
             inner = self._inner = self._make_inner()
         # torch draws its workers' seed as it starts them. An earlier pass, or the run that was saved, had that draw.
         drawn = state.get("remainder") is not None or (self.persistent_workers and has_run)
-        inner.generator = side_generator(self.generator, state.get("delivered", 0)) if drawn else self.generator
+        inner.generator = derived_generator(self.generator, state.get("delivered", 0)) if drawn else self.generator
         return inner
 
     def _make_inner(self) -> Any:
         """A plain torch loader with the same settings, so that it draws the same random numbers as PyG's."""
         inner = object.__new__(TorchLoader)
         settings = inner.__dict__
-        settings.update(self.__dict__, **_NOT_RUNNING, _resolver=None)
+        settings.update(self.__dict__, **_idle_state(), _resolver=None)
         set_workers_of(inner, None)
         if self.collate_fn is self._collater and self.device is not None:
             settings["pin_memory"] = False  # `PackedBatch.open` pins what goes to a GPU
@@ -194,7 +206,7 @@ class DataLoader(TorchLoader):  # type: ignore[type-arg]
             return inner
         settings.update(
             dataset=Fetcher(self.dataset, self.collate_fn, self._packed_source()),
-            batch_sampler=Turn(),
+            batch_sampler=SamplerSwitch(),
             collate_fn=unchanged,
             worker_init_fn=functools.partial(start_worker, self.worker_init_fn),
         )
@@ -202,12 +214,9 @@ class DataLoader(TorchLoader):  # type: ignore[type-arg]
 
     def __getstate__(self) -> dict[str, Any]:
         idle = object.__new__(TorchLoader)
-        idle.__dict__.update(self.__dict__, **_NOT_RUNNING)
+        idle.__dict__.update(self.__dict__, **_idle_state())
         set_workers_of(idle, None)
         return idle.__dict__
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__.update(state, **_NOT_RUNNING)
 
     def state_dict(self) -> dict[str, Any]:
         """The loader's position within its epoch, as tensors and plain values, for `load_state_dict`."""
@@ -226,44 +235,41 @@ def _name(step: Any) -> str:
     return getattr(step, "__name__", type(step).__name__)
 
 
-class _Epoch:
+class _LoaderIterator:
     """One pass of a loader, from `state`."""
 
     def __init__(self, loader: DataLoader, state: Mapping[str, Any]) -> None:
-        self.loader, self.finish = loader, Finisher(loader)
+        self.loader, self.finish, self.tracker = loader, Finisher(loader), loader._tracker
         self.budget = loader.batch_sampler if isinstance(loader.batch_sampler, BudgetSampler) else None
-        self.trains = lightning_fetches_to_train()
-        serve(self.budget, loader.dataset)
+        self.trains = lightning.is_fetching_to_train()
+        set_dataset(self.budget, loader.dataset)
         self._start(state)
 
     def _start(self, state: Mapping[str, Any]) -> None:
-        loader, remainder, keeper = self.loader, state.get("remainder"), epoch_keeper(self.loader.batch_sampler)
-        if isinstance(keeper, BudgetSampler):
+        loader, remainder, owner = self.loader, state.get("remainder"), epoch_owner(self.loader.batch_sampler)
+        if isinstance(owner, BudgetSampler):
             if remainder is None:
-                advance(keeper)
+                advance_epoch(owner)
             else:
-                keeper.epoch = state["epoch"]
-        elif keeper is not None and remainder is not None:
-            keeper.set_epoch(remainder.get("epoch", state["epoch"]))
+                owner.epoch = state["epoch"]
+        elif owner is not None and remainder is not None:
+            owner.set_epoch(remainder.get("epoch", state["epoch"]))
         self.state, self.is_fresh, self.inner = state, True, loader._torch_loader(state)
-        self._announce()
-        self.tickets, self.planned = None, keeper.epoch if keeper is not None else None
-        if isinstance(self.inner.batch_sampler, Turn):
-            self.tickets = Tickets(loader.batch_sampler, length(loader.dataset) or 0, remainder or {})
+        self.transforms = ActiveTransforms(loader)
+        self.resumable, self.planned = None, owner.epoch if owner is not None else None
+        if isinstance(self.inner.batch_sampler, SamplerSwitch):
+            self.resumable = ResumableSampler(loader.batch_sampler, length(loader.dataset) or 0, remainder or {})
         self._connect()
-        self.progress = Progress(self, self.tickets, 0 if remainder is None else state["delivered"])
-        checkpoint.turn_to(loader, self.progress)
+        self.progress = Progress(self, self.resumable, 0 if remainder is None else state["delivered"])
+        self.tracker.activate(self.progress)
         if self.trains:
-            loader._trained = self.progress
-
-    def _announce(self) -> None:
-        self.served = Served(self.loader, self.loader.dataset, self.loader.collate_fn)
+            self.tracker.training = self.progress
 
     def _connect(self) -> None:
         inner = self.inner
-        if self.tickets is not None:
-            inner.batch_sampler.tickets = self.tickets
-        if self.tickets is None or inner.num_workers or inner.pin_memory:
+        if self.resumable is not None:
+            inner.batch_sampler.resumable = self.resumable
+        if self.resumable is None or inner.num_workers or inner.pin_memory:
             if inner.num_workers:
                 keep_molecules_whole()
                 put.copied[self] = put.private_storages(writable(self.loader.dataset))
@@ -271,46 +277,46 @@ class _Epoch:
             if inner is self.loader._inner:
                 set_workers_of(self.loader, workers_of(inner))
         else:  # torch's iterator would cost a fifth of a small batch. This is all that it does here.
-            self.items = map(inner.dataset.__getitems__, self.tickets)
+            self.items = map(inner.dataset.__getitems__, self.resumable)
             draw_seed(inner.generator)
 
-    def __iter__(self) -> _Epoch:
+    def __iter__(self) -> _LoaderIterator:
         return self
 
     def __len__(self) -> int:
         return len(self.loader)
 
-    def _take_turn(self) -> None:
+    def _reactivate(self) -> None:
         """Another pass has run since this one's last batch, perhaps on the same workers."""
-        checkpoint.turn_to(self.loader, self.progress)
-        if self.tickets is not None and self.inner.batch_sampler.tickets is not self.tickets:
+        self.tracker.activate(self.progress)
+        if self.resumable is not None and self.inner.batch_sampler.resumable is not self.resumable:
             self._connect()
 
     def __next__(self) -> Any:
         loader, budget, is_resumed = self.loader, self.budget, self.state.get("remainder") is not None
         if self.progress.has_ended:
             raise StopIteration
-        if loader._latest is not self.progress:
-            self._take_turn()
+        if self.tracker.latest is not self.progress:
+            self._reactivate()
         elif self.is_fresh and not is_resumed and budget is not None and budget.epoch != self.planned:
-            self._start(self.state)  # Lightning calls set_epoch after iter
-        progress, tickets, was_fresh, self.is_fresh = self.progress, self.tickets, self.is_fresh, False
+            self._start(self.state)  # set_epoch was called after iter
+        progress, resumable, was_fresh, self.is_fresh = self.progress, self.resumable, self.is_fresh, False
         try:
-            place, fetched = next(self.items)
+            position, fetched = next(self.items)
         except StopIteration:
             progress.has_ended = True
             put.copied.pop(self, None)
-            del self.served
+            del self.transforms
             if not (was_fresh and is_resumed):
                 raise
             self._start({})  # saved after the last batch, which a sampler without a length could not tell
             return next(self)
         if loader.batch_transform is not self.finish.transform:
             self.finish.choose(loader.batch_transform)
-            self._announce()
+            self.transforms = ActiveTransforms(loader)
         batch = self.finish(fetched)
-        if self.served.marks:
-            self.served.mark(batch)
+        if self.transforms.marks:
+            self.transforms.mark(batch)
         if budget is not None and loader.pad_to is None:
             fetcher = self.inner.dataset
             if fetcher.gather is None or fetcher.has_batch_steps:
@@ -318,8 +324,8 @@ class _Epoch:
         progress.delivered += 1
         if self.inner.num_workers and progress.delivered == length(loader):
             put.copied.pop(self, None)
-        if tickets is not None:
-            tickets.deliver(place)
-            if budget is not None and budget.epoch == tickets.epoch:
-                count_use(budget, progress.delivered)
+        if resumable is not None:
+            resumable.deliver(position)
+            if budget is not None and budget.epoch == resumable.epoch:
+                mark_epoch_used(budget, progress.delivered)
         return batch

@@ -37,7 +37,7 @@ def _to_gpu(block: Tensor, device: torch.device) -> Tensor:
 def _take_out(block: Tensor, start: int, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
     size = math.prod(shape) * dtype.itemsize
     if block.is_cpu and size * SHARE >= len(block):
-        return memory.carve(block, start, shape, dtype)
+        return memory.view_of_block(block, start, shape, dtype)
     return block[start : start + size].view(dtype).view(shape).clone()
 
 
@@ -74,7 +74,7 @@ class PackedBatch:
             tensors["ptr", key] = rows.ptr
             if self._is_numbered(key):
                 tensors["index", key] = rows.index
-        if not all(each.is_cpu and is_raw(each) and not each.requires_grad for each in tensors.values()):
+        if not all(tensor.is_cpu and is_raw(tensor) and not tensor.requires_grad for tensor in tensors.values()):
             return self
         starts, size = memory.block_layout([tensor.nbytes for tensor in tensors.values()])
         self.block = (

@@ -1,11 +1,12 @@
-"""Which batches of an epoch have been delivered, and going on from there. Looking draws nothing from a sampler.
+"""Track which batches of an epoch were delivered, and resume from there. Saving draws nothing from a sampler.
 
-What is left of an epoch is a *remainder*, a dict in one of three forms:
+What is left of an epoch is a *remainder*. It is a dict in one of three forms, whose keys are those of checkpoints:
 
-    next, outstanding       places, for a sampler that gives the same batches each time, on every rank
-    items, sizes            the batches themselves, where they are known already
-    the first, and replay   places, and a `Recording` of any other sampler. In case that does not repeat, also the
-                            batches that are `coming`, if they can be read, or else those that were `seen`
+    next, outstanding           positions, for a sampler that gives the same batches each time, on every rank
+    items, sizes                the batches themselves, where they are known already
+    next, outstanding, replay   positions, and the state of a `SamplerRecorder`, for any other sampler. In case the
+                                sampler does not repeat, also the batches that are `coming`, if they can be read, or
+                                else those that were `seen`
 """
 
 from __future__ import annotations
@@ -21,14 +22,14 @@ import torch
 from torch.utils.data import BatchSampler, DistributedSampler, RandomSampler, SequentialSampler
 
 from tdgraph.loading.budget import BudgetSampler
-from tdgraph.loading.fetch import Run, Ticket
-from tdgraph.loading.replay import Recording
+from tdgraph.loading.fetch import IndexArray, NumberedBatch
+from tdgraph.loading.sampler_recorder import SamplerRecorder
 
 Remainder = dict[str, Any]
 Outstanding = Mapping[int, Iterable[Any]]  # the batches that were handed out and not delivered, by place
 
 
-def epoch_keeper(batch_sampler: Any) -> Any:
+def epoch_owner(batch_sampler: Any) -> Any:
     """The sampler whose `epoch` decides the order, if there is one."""
     for sampler in (batch_sampler, getattr(batch_sampler, "sampler", None)):
         if hasattr(sampler, "set_epoch") and isinstance(getattr(sampler, "epoch", None), int):
@@ -50,7 +51,7 @@ def draw_seed(generator: torch.Generator | None) -> int:
     return int(torch.empty((), dtype=torch.int64, device=device).random_(generator=generator))
 
 
-def draw_second_order(batch_sampler: Any) -> None:
+def draw_unused_permutation(batch_sampler: Any) -> None:
     """A `RandomSampler` that was given a generator draws this as it runs out, and takes none of it."""
     sampler = getattr(batch_sampler, "sampler", None)
     if isinstance(sampler, RandomSampler) and (generator := sampler.generator) is not None:
@@ -72,13 +73,13 @@ def _plain_sampler(batch_sampler: Any, count: int) -> Any:
     return sampler if whole else None
 
 
-def _runs(order: np.ndarray, batch_sampler: Any) -> Iterator[Run]:
+def _runs(order: np.ndarray, batch_sampler: Any) -> Iterator[IndexArray]:
     size = batch_sampler.batch_size
     stop = len(order) - len(order) % size if batch_sampler.drop_last else len(order)
-    return (Run(order[start : start + size]) for start in range(0, stop, size))
+    return (IndexArray(order[start : start + size]) for start in range(0, stop, size))
 
 
-def _listing(batches: Iterable[Iterable[Any]]) -> Remainder | None:
+def _encode_batches(batches: Iterable[Iterable[Any]]) -> Remainder | None:
     lists = list(map(list, batches))
     items = list(itertools.chain.from_iterable(lists))
     if not all(hasattr(item, "__index__") for item in items):
@@ -89,22 +90,22 @@ def _listing(batches: Iterable[Iterable[Any]]) -> Remainder | None:
     }
 
 
-def _listed(listing: Remainder) -> list[list[int]]:
-    return [each.tolist() for each in listing["items"].split(listing["sizes"].tolist())]
+def _decode_batches(listing: Remainder) -> list[list[int]]:
+    return [batch.tolist() for batch in listing["items"].split(listing["sizes"].tolist())]
 
 
-class _ByPlace:
+class _ByPosition:
     """The batches of a repeatable sampler, less those that `resume` says were delivered."""
 
     def __init__(self, batches: Iterable[Any], resume: Remainder) -> None:
         self.batches, self.next, self.waiting = iter(batches), resume.get("next", 0), {*resume.get("outstanding", ())}
 
-    def __iter__(self) -> Iterator[Ticket]:
-        for place, items in enumerate(self.batches):
-            if place >= self.next or place in self.waiting:
-                self.next = max(self.next, place + 1)
-                self.waiting.discard(place)
-                yield place, items
+    def __iter__(self) -> Iterator[NumberedBatch]:
+        for position, items in enumerate(self.batches):
+            if position >= self.next or position in self.waiting:
+                self.next = max(self.next, position + 1)
+                self.waiting.discard(position)
+                yield position, items
 
     def remainder(self, outstanding: Outstanding) -> Remainder | None:
         return {"next": self.next, "outstanding": sorted([*outstanding, *self.waiting])}
@@ -114,23 +115,23 @@ class _Listed:
     """Batches that are known in advance.
 
     Args:
-        redraw: `draw_second_order` is still to come, when so many batches are left.
+        redraw: `draw_unused_permutation` is still to come, when so many batches are left.
     """
 
     def __init__(self, batch_sampler: Any, batches: Iterable[Any], redraw: int | None = None) -> None:
         self.batch_sampler, self.batches, self.redraw = batch_sampler, deque(batches), redraw
 
-    def __iter__(self) -> Iterator[Ticket]:
-        for place in itertools.count():
+    def __iter__(self) -> Iterator[NumberedBatch]:
+        for position in itertools.count():
             if len(self.batches) == self.redraw:
                 self.redraw = None
-                draw_second_order(self.batch_sampler)
+                draw_unused_permutation(self.batch_sampler)
             if not self.batches:
                 return
-            yield place, self.batches.popleft()
+            yield position, self.batches.popleft()
 
     def remainder(self, outstanding: Outstanding) -> Remainder | None:
-        listing = _listing([*outstanding.values(), *self.batches])
+        listing = _encode_batches([*outstanding.values(), *self.batches])
         return listing and {**listing, "redraw": self.redraw}
 
 
@@ -141,7 +142,7 @@ class _Shuffled(_Listed):
         super().__init__(batch_sampler, ())
         self.drawn = False
 
-    def __iter__(self) -> Iterator[Ticket]:
+    def __iter__(self) -> Iterator[NumberedBatch]:
         batch_sampler, count = self.batch_sampler, len(self.batch_sampler.sampler)
         generator = batch_sampler.sampler.generator or torch.Generator().manual_seed(draw_seed(None))
         order = torch.randperm(count, generator=generator, device=generator.device).numpy(force=True)
@@ -158,36 +159,36 @@ class _Recorded:
 
     def __init__(self, batch_sampler: Any, resume: Remainder) -> None:
         self.batch_sampler, self.resume = batch_sampler, resume
-        self.recording = Recording(batch_sampler, resume.get("replay"))
-        self.again: dict[int, Any] = {}
+        self.recorder = SamplerRecorder(batch_sampler, resume.get("replay"))
+        self.repeated: dict[int, Any] = {}
         self.taken: list[Any] | None = None if length(batch_sampler) is None else []  # else it may never end
-        self.instead: _Listed | None = None
+        self.fallback: _Listed | None = None
 
-    def __iter__(self) -> Iterator[Ticket]:
-        first = self._replay() if self.resume else 0
-        if self.instead is not None:
-            yield from self.instead
+    def __iter__(self) -> Iterator[NumberedBatch]:
+        first = self._fast_forward() if self.resume else 0
+        if self.fallback is not None:
+            yield from self.fallback
             return
-        for place in list(self.again):
-            yield place, self.again.pop(place)
-        for place, items in enumerate(self.recording, first):
+        for position in list(self.repeated):
+            yield position, self.repeated.pop(position)
+        for position, items in enumerate(self.recorder, first):
             if self.taken is not None:
                 self.taken.append(items)
-            yield place, items
+            yield position, items
 
-    def _replay(self) -> int:
-        resume, (batches, is_same) = self.resume, self.recording.replay()
+    def _fast_forward(self) -> int:
+        resume, (batches, is_same) = self.resume, self.recorder.fast_forward()
         if resume.get("coming") is not None:
-            again = [batches[place] for place in resume["outstanding"] if place < len(batches)]
-            coming, now = _listed(resume["coming"]), self.recording.peek()
+            again = [batches[position] for position in resume["outstanding"] if position < len(batches)]
+            coming, now = _decode_batches(resume["coming"]), self.recorder.peek()
             if not is_same or now is None or list(map(list, [*again, *now])) != coming:
-                self.instead = _Listed(self.batch_sampler, coming)
+                self.fallback = _Listed(self.batch_sampler, coming)
         elif not is_same and resume.get("seen") is not None:
-            self.instead = _Listed(self.batch_sampler, self._unseen([*batches, *self.recording], resume["seen"]))
+            self.fallback = _Listed(self.batch_sampler, self._unseen([*batches, *self.recorder], resume["seen"]))
         elif not is_same:
             warn_of_whole_epoch()
-            self.recording, batches = Recording(self.batch_sampler), []
-        self.again = {place: batches[place] for place in resume["outstanding"] if place < len(batches)}
+            self.recorder, batches = SamplerRecorder(self.batch_sampler), []
+        self.repeated = {position: batches[position] for position in resume["outstanding"] if position < len(batches)}
         self.resume, self.taken = {}, None if self.taken is None else batches
         return len(batches)
 
@@ -211,19 +212,19 @@ class _Recorded:
         return list(filter(None, rest))
 
     def remainder(self, outstanding: Outstanding) -> Remainder | None:
-        if self.resume or self.instead is not None:
-            return dict(self.resume) if self.instead is None else self.instead.remainder(outstanding)
-        rest = self.recording.peek()
-        coming = None if rest is None else _listing([*outstanding.values(), *self.again.values(), *rest])
-        if coming is not None and self.recording.is_a_list:
+        if self.resume or self.fallback is not None:
+            return dict(self.resume) if self.fallback is None else self.fallback.remainder(outstanding)
+        rest = self.recorder.peek()
+        coming = None if rest is None else _encode_batches([*outstanding.values(), *self.repeated.values(), *rest])
+        if coming is not None and self.recorder.is_a_list:
             return coming
-        replay, waiting = self.recording.state(), {*outstanding, *self.again}
+        recorded, waiting = self.recorder.state(), {*outstanding, *self.repeated}
         taken = None if coming else self.taken
-        seen = None if taken is None else _listing(items for at, items in enumerate(taken) if at not in waiting)
+        seen = None if taken is None else _encode_batches(items for at, items in enumerate(taken) if at not in waiting)
         return {
-            "next": replay["steps"],
+            "next": recorded["steps"],
             "outstanding": sorted(waiting),
-            "replay": replay,
+            "replay": recorded,
             "coming": coming,
             "seen": seen,
         }
@@ -233,7 +234,7 @@ def warn_of_whole_epoch() -> None:
     warnings.warn("This loader cannot resume within an epoch, so it starts a whole one", stacklevel=3)
 
 
-class Tickets:
+class ResumableSampler:
     """One pass over a batch sampler. It numbers the batches, and knows which are outstanding.
 
     Args:
@@ -244,57 +245,57 @@ class Tickets:
     def __init__(self, batch_sampler: Any, count: int, resume: Remainder) -> None:
         self.batch_sampler, self.count, self.resume = batch_sampler, count, resume
         self.outstanding: dict[int, Iterable[Any]] = {}
-        self.latest: Ticket | None = None  # the one that was delivered last
-        self.keeper = epoch_keeper(batch_sampler)
+        self.latest: NumberedBatch | None = None  # the one that was delivered last
+        self.owner = epoch_owner(batch_sampler)
         self.epoch: int | None = resume.get("epoch")
         self._has_begun = False
 
-    def __iter__(self) -> Iterator[Ticket]:
+    def __iter__(self) -> Iterator[NumberedBatch]:
         """Once it has begun, it goes on with what is outstanding. torch's workers call this twice as they start."""
         if not self._has_begun:
             self._order = self._open()
             self._source = iter(self._order)
-        return self._hand_out()
+        return self._dispatch()
 
-    def _open(self) -> _ByPlace | _Listed | _Recorded:
+    def _open(self) -> _ByPosition | _Listed | _Recorded:
         batch_sampler, resume = self.batch_sampler, self.resume
         if "items" in resume:
-            return _Listed(batch_sampler, _listed(resume), resume.get("redraw"))
+            return _Listed(batch_sampler, _decode_batches(resume), resume.get("redraw"))
         if "replay" in resume:
             return _Recorded(batch_sampler, resume)
         plain = _plain_sampler(batch_sampler, self.count)
         if type(plain) is SequentialSampler:
-            return _ByPlace(_runs(np.arange(self.count, dtype=np.int64), batch_sampler), resume)
+            return _ByPosition(_runs(np.arange(self.count, dtype=np.int64), batch_sampler), resume)
         if not is_repeatable(batch_sampler):
             if resume:  # places alone, from another rank or from version 0.1.0
-                replay: dict[str, Any] = {"steps": resume["next"], "draws": [], "now": {}, "checksum": None}
-                return _Recorded(batch_sampler, {**resume, "replay": replay})
+                recorded: dict[str, Any] = {"steps": resume["next"], "draws": [], "now": {}, "checksum": None}
+                return _Recorded(batch_sampler, {**resume, "replay": recorded})
             return _Recorded(batch_sampler, {}) if plain is None else _Shuffled(batch_sampler)
         if isinstance(batch_sampler, BudgetSampler):  # a later pass may have moved it to its next epoch
             self.epoch = batch_sampler.epoch if self.epoch is None else self.epoch
             latest, batch_sampler.epoch = batch_sampler.epoch, self.epoch
             try:
-                return _ByPlace(batch_sampler, resume)
+                return _ByPosition(batch_sampler, resume)
             finally:
                 batch_sampler.epoch = latest
-        return _ByPlace(batch_sampler, resume)
+        return _ByPosition(batch_sampler, resume)
 
-    def _hand_out(self) -> Iterator[Ticket]:
-        if not self._has_begun and self.epoch is None and self.keeper is not None:
-            self.epoch = self.keeper.epoch
+    def _dispatch(self) -> Iterator[NumberedBatch]:
+        if not self._has_begun and self.epoch is None and self.owner is not None:
+            self.epoch = self.owner.epoch
         self._has_begun, outstanding = True, self.outstanding
         yield from list(outstanding.items())
-        for ticket in self._source:
-            outstanding[ticket[0]] = ticket[1]
-            yield ticket
+        for numbered_batch in self._source:
+            outstanding[numbered_batch[0]] = numbered_batch[1]
+            yield numbered_batch
 
     @property
-    def owes_a_draw(self) -> bool:
-        """Whether `draw_second_order` is still to come."""
+    def has_pending_draw(self) -> bool:
+        """Whether `draw_unused_permutation` is still to come."""
         return isinstance(self._order, _Listed) and self._order.redraw is not None
 
-    def deliver(self, place: int) -> None:
-        self.latest = place, self.outstanding.pop(place)
+    def deliver(self, position: int) -> None:
+        self.latest = position, self.outstanding.pop(position)
 
     def remainder(self, with_latest: bool = False) -> Remainder | None:
         """What is left of the epoch, or None if that cannot be said."""
@@ -303,10 +304,10 @@ class Tickets:
         return remainder if remainder is None or self.epoch is None else {**remainder, "epoch": self.epoch}
 
 
-class Turn:
+class SamplerSwitch:
     """The batch sampler that torch's loader sees. Persistent workers keep it, and serve one pass after another."""
 
-    tickets: Tickets
+    resumable: ResumableSampler
 
-    def __iter__(self) -> Iterator[Ticket]:
-        return iter(self.tickets)
+    def __iter__(self) -> Iterator[NumberedBatch]:
+        return iter(self.resumable)

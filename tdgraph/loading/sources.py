@@ -36,14 +36,14 @@ class NotPacked(Exception):
     """The graphs must be fetched one by one. The message says why."""
 
 
-class Stamp:
+class Fingerprint:
     """What a data set consisted of at one time: `things` compare by identity, and `values` by ==."""
 
     def __init__(self, things: Iterable[Any] = (), values: Iterable[Any] = ()) -> None:
         self.things, self.values = list(things), list(values)
 
     def __eq__(self, other: object) -> bool:
-        if not isinstance(other, Stamp) or len(self.things) != len(other.things):
+        if not isinstance(other, Fingerprint) or len(self.things) != len(other.things):
             return False
         return all(map(operator.is_, self.things, other.things)) and self.values == other.values
 
@@ -58,7 +58,7 @@ class PackedDataset(NamedTuple):
 
     parts: list[Packed]
     numbers: np.ndarray | None
-    stamp: Stamp
+    fingerprint: Fingerprint
     chains: list[list[Any]]
     chain_of: np.ndarray | None
 
@@ -91,7 +91,7 @@ class Resolver:
 
     def __init__(self, fields: Fields | None = None, exclude: Collection[str] = ()) -> None:
         self.fields, self.exclude = fields, exclude
-        self._latest: tuple[Stamp, list[Packed]] | None = None
+        self._latest: tuple[Fingerprint, list[Packed]] | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Resolver, (self.fields, self.exclude)
@@ -105,30 +105,30 @@ class Resolver:
             chain_of = which if chains else None
         # The options refer to the transformed graphs. A declaration holds for what is already there.
         options = (IfPresent(self.fields or {}), ()) if chains else (self.fields, self.exclude)
-        stamp = Stamp(values=[bool(chains)])
+        fingerprint = Fingerprint(values=[bool(chains)])
         try:
-            found = [_look_at(base, stamp, id(self), *options) for base in walk.bases.values()]
+            found = [_read_base(base, fingerprint, id(self), *options) for base in walk.bases.values()]
         except ValueError as error:
             if not chains:
                 raise
             raise NotPacked(f"before its transform, {error}") from error
-        if self._latest is None or self._latest[0] != stamp:
-            self._latest = stamp, _parts(found, *options)
+        if self._latest is None or self._latest[0] != fingerprint:
+            self._latest = fingerprint, _parts(found, *options)
         is_whole = isinstance(numbers, range) and numbers == range(sum(base.size for base in walk.bases.values()))
         chosen = None if is_whole else positions(numbers)
         order = [numbers if chosen is None else chosen.tobytes(), chain_of is None or chain_of.tobytes()]
-        stamp = Stamp([*stamp.things, *itertools.chain(*chains)], [*stamp.values, *order])
-        return PackedDataset(self._latest[1], chosen, stamp, chains, chain_of)
+        fingerprint = Fingerprint([*fingerprint.things, *itertools.chain(*chains)], [*fingerprint.values, *order])
+        return PackedDataset(self._latest[1], chosen, fingerprint, chains, chain_of)
 
 
-def _look_at(
-    base: _Base, stamp: Stamp, reader: int, fields: Fields | None, exclude: Collection[str]
+def _read_base(
+    base: _Base, fingerprint: Fingerprint, reader: int, fields: Fields | None, exclude: Collection[str]
 ) -> Packed | Storage:
     dataset = base.dataset
     if isinstance(dataset, GraphBatch):
         packed = dataset._current()
-        stamp.things += [*packed.columns.values(), *map(packed.offsets, packed.segments)]
-        stamp.values += [*packed.schema.roles.items(), *versions(packed)]
+        fingerprint.things += [*packed.columns.values(), *map(packed.offsets, packed.segments)]
+        fingerprint.values += [*packed.schema.roles.items(), *versions(packed)]
         return packed
     key = id(pyg.storage(dataset)), repr(fields), type(fields), *exclude
     storage = _storages.get(key) or _storages.get((*key, reader))
@@ -141,12 +141,14 @@ def _look_at(
             check_indices(storage.packed)
         _storages.pop(key, None)
         _storages[(*key, reader) if storage.has_copies() else key] = storage
-    stamp.things.append(storage)
+    fingerprint.things.append(storage)
     return storage
 
 
 def _parts(found: list[Packed | Storage], fields: Fields | None, exclude: Collection[str]) -> list[Packed]:
-    parts = [each.packed if isinstance(each, Storage) else as_asked(each, fields, exclude) for each in found]
+    parts = [
+        source.packed if isinstance(source, Storage) else with_options(source, fields, exclude) for source in found
+    ]
     parts = filled_alike(parts, fields)
     if has_fills(fields) and any(map(len, parts)):
         check_declarations(fields, {key for part in parts for key in part.schema.roles}, are_all=True)
@@ -158,10 +160,10 @@ def _parts(found: list[Packed | Storage], fields: Fields | None, exclude: Collec
         raise NotPacked(f"the joined data sets do not fit together: {error}") from error
 
 
-def as_asked(packed: Packed, fields: Fields | None, exclude: Collection[str]) -> Packed:
+def with_options(packed: Packed, fields: Fields | None, exclude: Collection[str]) -> Packed:
     """With the loader's declarations, and without the fields that it excludes. A batch has no `info` to carry."""
     packed = read.redeclare(packed, fields).with_unseen(()).with_infos(())
-    return packed.updated(without=[each for each in packed.schema.roles if each[1] in exclude])
+    return packed.updated(without=[key for key in packed.schema.roles if key[1] in exclude])
 
 
 _ACCESS = ("__getitem__", "__getitems__")
@@ -186,18 +188,20 @@ def _visit(dataset: Any, items: Numbers | None, walk: _Walk) -> Numbers:
     else:
         size, used = dataset.len(), _take(dataset.indices(), items)
         holders = (
-            [(id(each), each, len(each)) for each in dataset._parts]
+            [(id(shard), shard, len(shard)) for shard in dataset._parts]
             if isinstance(dataset, GraphDataset)
             else [(id(pyg.storage(dataset)), dataset, size)]
         )
-    start = sum(each.size for each in walk.bases.values())
+    start = sum(known.size for known in walk.bases.values())
     for key, holder, count in holders:  # the shards of one data set always come together, so their numbers run on
         walk.bases.setdefault(key, _Base(holder, start, count, []))
         start += count
     base = walk.bases[holders[0][0]]
     base.used.append(used := _within(used, size))
     transform = None if isinstance(dataset, GraphBatch) else dataset.transform
-    chain = next((at for at, each in enumerate(walk.transforms) if each is transform), len(walk.transforms))
+    chain = next(
+        (at for at, known_transform in enumerate(walk.transforms) if known_transform is transform), len(walk.transforms)
+    )
     walk.transforms[chain : chain + 1] = [transform]
     first = base.first + (chain << _CHAIN_BITS)
     return range(first, first + len(used)) if isinstance(used, range) else used + first
@@ -205,12 +209,12 @@ def _visit(dataset: Any, items: Numbers | None, walk: _Walk) -> Numbers:
 
 def _visit_joined(dataset: ConcatDataset[Any], items: Numbers | None, walk: _Walk) -> np.ndarray:
     if items is None:
-        return np.concatenate([positions(_visit(each, None, walk)) for each in dataset.datasets])
+        return np.concatenate([positions(_visit(member, None, walk)) for member in dataset.datasets])
     starts, numbers = np.array([0, *dataset.cumulative_sizes]), positions(_within(items, len(dataset))).copy()
     order = numbers.argsort(kind="stable")
     cuts = np.searchsorted(numbers[order], starts)
-    for each, start, own in zip(dataset.datasets, starts, np.split(order, cuts[1:-1])):
-        numbers[own] = positions(_visit(each, numbers[own] - start, walk))
+    for member, start, picked in zip(dataset.datasets, starts, np.split(order, cuts[1:-1])):
+        numbers[picked] = positions(_visit(member, numbers[picked] - start, walk))
     return numbers
 
 
@@ -241,7 +245,7 @@ def unwrapped(dataset: Any) -> list[Any]:
     if _is_plain(dataset, Subset):
         return unwrapped(dataset.dataset)
     return (
-        [each for part in dataset.datasets for each in unwrapped(part)]
+        [inner for part in dataset.datasets for inner in unwrapped(part)]
         if _is_plain(dataset, ConcatDataset)
         else [dataset]
     )
@@ -262,20 +266,20 @@ def transform_of(dataset: Any) -> Any:
     return getattr(dataset, "__dict__", {}).get("transform")
 
 
-def stamp_of(dataset: Any, resolver: Resolver | None) -> Stamp:
+def fingerprint_of(dataset: Any, resolver: Resolver | None) -> Fingerprint:
     """Of a data set that is not packed, it covers the length, the transform, writes and the members of a list."""
     if resolver is not None:
         with contextlib.suppress(NotPacked):
-            return resolver(dataset).stamp
-    things = dataset if type(dataset) is list else [transform_of(each) for each in unwrapped(dataset)]
-    edits = [part._writes.own for part in unwrapped(dataset) if isinstance(part, GraphDataset)]
+            return resolver(dataset).fingerprint
+    things = dataset if type(dataset) is list else [transform_of(part) for part in unwrapped(dataset)]
+    edits = [part._writes.local for part in unwrapped(dataset) if isinstance(part, GraphDataset)]
     size = len(dataset) if hasattr(dataset, "__len__") else None
-    return Stamp(things, [size, edits, *map(versions, writable(dataset))])
+    return Fingerprint(things, [size, edits, *map(versions, writable(dataset))])
 
 
 def writable(dataset: Any) -> list[Packed]:
     """The graphs within it that `put` may write to."""
-    return [part for each in unwrapped(dataset) for part in stored_parts(each)]
+    return [part for inner in unwrapped(dataset) for part in stored_parts(inner)]
 
 
 def fetch_samples(dataset: Any, items: Any) -> Any:

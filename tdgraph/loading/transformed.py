@@ -12,7 +12,7 @@ from torch_geometric.transforms import Compose
 
 from tdgraph.internals import pyg
 from tdgraph.loading.packed_batch import PackedBatch
-from tdgraph.loading.sources import as_asked, fetch_samples, locate, transform_of
+from tdgraph.loading.sources import fetch_samples, locate, transform_of, with_options
 from tdgraph.packed.field import Fields, IfPresent
 from tdgraph.packed.fill import filled_alike
 from tdgraph.packed.indices import check_indices
@@ -65,7 +65,7 @@ class Untransformed:
         for graphs, steps, places in self.groups:
             with numbered(self.numbers if len(self.groups) == 1 else [self.numbers[at] for at in places]):
                 packed = run_steps(graphs.open(device), steps)
-            parts.append(as_asked(packed, fields, exclude) if fields or exclude else packed.with_unseen(()))
+            parts.append(with_options(packed, fields, exclude) if fields or exclude else packed.with_unseen(()))
         packed = parts[0]
         if len(parts) > 1:
             joined = cat(filled_alike(parts, fields), [int(self.numbers[group.places[0]]) for group in self.groups])
@@ -74,7 +74,7 @@ class Untransformed:
         return packed
 
 
-def _leaves_it_to_us(dataset: Any) -> bool:
+def _has_standard_getitem(dataset: Any) -> bool:
     """Whether a sample is just `get`, followed by the transform."""
     base = OnDiskDataset if isinstance(dataset, OnDiskDataset) else Dataset
     return isinstance(dataset, Dataset) and not overrides(dataset, base, "__getitem__", "__getitems__")
@@ -83,7 +83,7 @@ def _leaves_it_to_us(dataset: Any) -> bool:
 def chain_of(dataset: Any) -> tuple[list[Any], list[Any]]:
     """The steps of a data set's transform that need single graphs, and those that the loader runs on a batch."""
     head, tail = split_chain(transform_of(dataset))
-    return (head, tail) if _leaves_it_to_us(dataset) else (head + tail, [])
+    return (head, tail) if _has_standard_getitem(dataset) else (head + tail, [])
 
 
 def _on_one(sample: Any, steps: Sequence[Any], fields: Fields | None) -> Any:
@@ -107,13 +107,15 @@ def fetch_untransformed(
     samples, chains = [], {}
     groups: dict[int, tuple[list[Any], list[int]]] = {}
     for at, item in enumerate(items):
-        part, own = locate(dataset, item)
+        part, local_index = locate(dataset, item)
         if id(part) not in chains:
-            chains[id(part)] = *chain_of(part), _leaves_it_to_us(part)
-        head, tail, is_ours = chains[id(part)]
+            chains[id(part)] = *chain_of(part), _has_standard_getitem(part)
+        head, tail, is_standard = chains[id(part)]
         with numbered([item]):
             samples.append(
-                _on_one(part.get(part.indices()[own]), head, fields) if is_ours else fetch_samples(part, [own])[0]
+                _on_one(part.get(part.indices()[local_index]), head, fields)
+                if is_standard
+                else fetch_samples(part, [local_index])[0]
             )
         groups.setdefault(id(transform_of(part)) if tail else 0, (tail, []))[1].append(at)
     if groups.keys() == {0}:
@@ -126,10 +128,10 @@ def fetch_untransformed(
                 with numbered([items[at]]):
                     samples[at] = Compose(steps)(samples[at]) if steps else samples[at]
         return samples
-    for each, (_, places) in zip(packed, groups.values()):
-        check_indices(each, _bounded(each), numbers=[items[at] for at in places])
+    for graphs, (_, places) in zip(packed, groups.values()):
+        check_indices(graphs, _bounded(graphs), numbers=[items[at] for at in places])
     return Untransformed(
-        [Group(PackedBatch(each, None), *group) for each, group in zip(packed, groups.values())], items
+        [Group(PackedBatch(graphs, None), *group) for graphs, group in zip(packed, groups.values())], items
     )
 
 

@@ -37,10 +37,10 @@ def for_transport(fetched: Any) -> Any:
     try:
         return _Pickled(fetched)
     except Exception as error:
-        raise RuntimeError(f"{_culprit(fetched)}. Change that, or use num_workers=0.") from error
+        raise RuntimeError(f"{_unpicklable_field(fetched)}. Change that, or use num_workers=0.") from error
 
 
-def _culprit(fetched: Any) -> str:
+def _unpicklable_field(fetched: Any) -> str:
     if isinstance(fetched, Untransformed):
         try:
             ForkingPickler.dumps([group.steps for group in fetched.groups])

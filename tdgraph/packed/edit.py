@@ -12,9 +12,9 @@ from torch import Tensor
 
 from tdgraph.ops.segments import Segments, offsets_of
 from tdgraph.packed.field import Field, level_set, target_sets
-from tdgraph.packed.guesses import has_rivals, keeps_values, may_be_graph_level, refuse_doubts, undecided
+from tdgraph.packed.guesses import check_unambiguous, is_ambiguous, keeps_values, may_be_graph_level, undecided
 from tdgraph.packed.indices import as_integers, check_indices, group_rows, outside_graph, renumbered, unshift
-from tdgraph.packed.keys import GRAPH, NOTES, Key, SetKey, Store, field_name, own_set, set_name
+from tdgraph.packed.keys import GRAPH, NOTES, Key, SetKey, Store, field_name, set_name, store_set
 from tdgraph.packed.kinds import OBJECTS, ROWS, objects
 from tdgraph.packed.model import Packed, Role, Schema
 from tdgraph.packed.roles import (
@@ -28,7 +28,7 @@ from tdgraph.packed.roles import (
     same,
     usual_level,
 )
-from tdgraph.packed.unchecked import tidy
+from tdgraph.packed.unchecked import normalize_sets
 
 
 class Entry(NamedTuple):
@@ -59,7 +59,7 @@ def assign(packed: Packed, entries: Mapping[Key, Entry]) -> Packed:
     kept = {key: packed.schema.roles[key] for key in (*old, *packed.schema.roles) if key in packed.schema.roles}
     packed = Packed(packed.schema.with_roles(kept), packed.segments, packed.columns)
     regrouped = {key for key, order in orders.items() if order is not None}
-    return tidy(packed, before).with_unseen(unseen - orders.keys() | regrouped)
+    return normalize_sets(packed, before).with_unseen(unseen - orders.keys() | regrouped)
 
 
 def replace_values(packed: Packed, key: Key, value: Any) -> Packed | None:
@@ -90,7 +90,7 @@ def _assign_tensor(
         value = renumbered(as_integers(key, value), role, orders)
         for target in unseen.intersection(role.points_to) - orders.keys():
             raise _unseen_order(field_name(key), target)
-    if role is not None and _defines_set(role) and role.set not in orders and _leads(packed, key, role):
+    if role is not None and _defines_set(role) and role.set not in orders and _orders_its_set(packed, key, role):
         packed, orders[role.set] = _regroup(packed, key, value, role)
     elif role is None or not _fits(packed, value, role):
         role = _role_by_rows(packed, key, value, entry, role)
@@ -114,7 +114,7 @@ def _checked_guess(
     """`role`, less the guesses that a new value refutes. Raise if it would lie elsewhere under one of the others."""
     rows, lengths = value.shape[role.dim], packed.lengths(role.set)
     stays = keeps_values(value, role.dim, orders.get(role.set)) if role.alternatives or not role.varies else True
-    rivals = [rival for rival in role.alternatives if packed.segments[rival].total == rows and has_rivals(key, role)]
+    rivals = [rival for rival in role.alternatives if packed.segments[rival].total == rows and is_ambiguous(key, role)]
     for rival in rivals:
         if not (stays and same(packed.lengths(rival), lengths) and keeps_values(value, role.dim, orders.get(rival))):
             raise undecided(key, role)
@@ -146,7 +146,7 @@ def _with_types(packed: Packed, stores: list[Store]) -> Packed:
     new = dict.fromkeys(store for store in stores if store not in packed.schema.stores)
     if not new:
         return packed
-    segments = {own_set(store): _sizes(packed, np.zeros(len(packed), np.int64)) for store in new}
+    segments = {store_set(store): _sizes(packed, np.zeros(len(packed), np.int64)) for store in new}
     schema = dataclasses.replace(packed.schema, stores=(*packed.schema.stores, *new))
     return Packed(schema, {**packed.segments, **segments}, packed.columns)
 
@@ -155,9 +155,9 @@ def without_type(packed: Packed, store: Store) -> Packed:
     """`packed` less a node type or an edge type, with all its fields."""
     rest = packed.updated(without=[key for key in packed.schema.roles if key[0] == store])
     for key, role in rest.schema.roles.items():
-        if any(each[1] == store for each in (role.set, *role.points_to)):
+        if any(set_key[1] == store for set_key in (role.set, *role.points_to)):
             raise ValueError(f"{field_name(key)} depends on the type {store!r}. Delete it or its type first.")
-    schema = dataclasses.replace(rest.schema, stores=tuple(each for each in rest.schema.stores if each != store))
+    schema = dataclasses.replace(rest.schema, stores=tuple(other for other in rest.schema.stores if other != store))
     return Packed(schema, {key: rows for key, rows in rest.segments.items() if key[1] != store}, rest.columns)
 
 
@@ -220,7 +220,7 @@ def _defines_set(role: Role | None) -> bool:
     return role is not None and bool(role.points_to and role.bounds) and role.set[0] not in ("node", "graph")
 
 
-def _leads(packed: Packed, key: Key, role: Role) -> bool:
+def _orders_its_set(packed: Packed, key: Key, role: Role) -> bool:
     """Whether the other fields of its set follow this index. Those of the edges follow `edge_index`."""
     if role.set[0] == "edge":
         return key[1] == "edge_index"
@@ -250,15 +250,19 @@ def _role_by_rows(packed: Packed, key: Key, value: Tensor, entry: Entry, known: 
             return known
         raise ValueError(f"The batch has no set {known.set[0]!r}, and only an index, with points_to=, can start one")
     rows, store = value.shape[role.dim], key[0]
-    sets = [each for each in packed.segments if each == GRAPH or (each[1] == store and role.kind.is_ragged)]
+    sets = [
+        candidate
+        for candidate in packed.segments
+        if candidate == GRAPH or (candidate[1] == store and role.kind.is_ragged)
+    ]
     usual = "" if role.dim or role.points_to else usual_level(key, even_lengths(rows, len(packed)), value.shape[1:])
-    fits = fitting_sets(key, {each: packed.lengths(each) for each in sets}, rows, usual)
+    fits = fitting_sets(key, {candidate: packed.lengths(candidate) for candidate in sets}, rows, usual)
     if len(fits) == 1:
         return role._replace(set=fits[0], guessed=fits[0] != GRAPH and is_constant(packed.lengths(fits[0])))
     if not fits and (len(packed) == 1 or usual == "graph"):
         return role._replace(set=fresh_set(key, packed.segments), guessed=True)
     if not fits:
-        sizes = ", ".join(f"{packed.segments[each].total} {set_name(each)}" for each in sets)
+        sizes = ", ".join(f"{packed.segments[candidate].total} {set_name(candidate)}" for candidate in sets)
         raise ValueError(f"{field_name(key)} has {rows} rows, but the batch has {sizes}")
     name = key[1] if store is None else key
     raise ValueError(
@@ -273,11 +277,11 @@ def _regroup(packed: Packed, key: Key, value: Tensor, role: Role) -> tuple[Packe
     lengths, rows, roles = counts.cpu().numpy(), value.shape[role.dim], packed.schema.roles
     if role.set in packed.segments and order is None and same(lengths, packed.lengths(role.set)):
         return packed, None
-    members = [other for other, each in roles.items() if each.set == role.set and other in packed.tensors()]
+    members = [other for other, other_role in roles.items() if other_role.set == role.set and other in packed.tensors()]
     if role.set in packed.segments:
-        packed = refuse_doubts(packed, {role.set}, order if same(lengths, packed.lengths(role.set)) else None)
-    for other, each in roles.items():
-        if role.set in each.points_to or (other in members and each.points_to):
+        packed = check_unambiguous(packed, {role.set}, order if same(lengths, packed.lengths(role.set)) else None)
+    for other, other_role in roles.items():
+        if role.set in other_role.points_to or (other in members and other_role.points_to):
             raise ValueError(
                 f"{field_name(other)} depends on the old {set_name(role.set)}, which {field_name(key)} replaces. "
                 f"Delete it first, or give both to set_fields()."

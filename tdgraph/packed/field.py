@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from tdgraph.packed.keys import GRAPH, Key, SetKey, Store, field_name, own_set, steps
+from tdgraph.packed.keys import GRAPH, Key, SetKey, Store, field_name, steps, store_set
 from tdgraph.packed.model import Role, Schema
 
 
@@ -123,8 +123,8 @@ def level_set(level: str, key: Key, stores: tuple[Store, ...], heterogeneous: bo
     if level == "graph":
         return GRAPH
     if level not in ("node", "edge"):
-        return own_set(level) if level in stores else (level, None)
-    if heterogeneous and (store is None or own_set(store)[0] != level):
+        return store_set(level) if level in stores else (level, None)
+    if heterogeneous and (store is None or store_set(store)[0] != level):
         raise ValueError(f"{field_name(key)} belongs to no {level} type, so {level!r} does not say which {level}s")
     return (level, store)
 
@@ -135,10 +135,10 @@ def target_sets(points_to: Any, key: Key, stores: tuple[Store, ...], heterogeneo
         return ()
     if points_to == "node" and isinstance(key[0], tuple):
         source, _, destination = key[0]
-        return (own_set(source),) if source == destination else (own_set(source), own_set(destination))
+        return (store_set(source),) if source == destination else (store_set(source), store_set(destination))
     names = (points_to,) if isinstance(points_to, str) or points_to in stores else points_to
     return tuple(
-        own_set(name) if isinstance(name, tuple) else level_set(name, key, stores, heterogeneous) for name in names
+        store_set(name) if isinstance(name, tuple) else level_set(name, key, stores, heterogeneous) for name in names
     )
 
 

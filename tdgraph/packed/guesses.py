@@ -52,7 +52,7 @@ def refuse_renumbering(key: Key, role: Role) -> None:
         raise only_named_an_index(key, role, f"{field_name(key)} would be renumbered")
 
 
-def has_rivals(key: Key, role: Role) -> bool:
+def is_ambiguous(key: Key, role: Role) -> bool:
     """Whether another set fits as well. A `y` with one row for each graph is that graph's."""
     return bool(role.alternatives) and (key != LABEL or role.set != GRAPH)
 
@@ -85,7 +85,7 @@ def keeps_values(values: Tensor, dim: int, order: Tensor | None) -> bool:
     return bool(torch.all((moved == values) | ((moved != moved) & (values != values))))
 
 
-def refuse_doubts(packed: Packed, sets: Set[SetKey], order: Tensor | None = None) -> Packed:
+def check_unambiguous(packed: Packed, sets: Set[SetKey], order: Tensor | None = None) -> Packed:
     """Raise for a field that may or may not have to follow the rows of `sets`, which are about to change.
 
     Args:
@@ -101,7 +101,7 @@ def refuse_doubts(packed: Packed, sets: Set[SetKey], order: Tensor | None = None
                     f"{declaration(key, 'graph')}."
                 )
             continue
-        if has_rivals(key, role) and not sets.isdisjoint((role.set, *role.points_to, *role.alternatives)):
+        if is_ambiguous(key, role) and not sets.isdisjoint((role.set, *role.points_to, *role.alternatives)):
             doubt = role
         elif not role.guessed or role.varies or role.set not in sets or key[-1] in USUAL_LEVELS:
             continue

@@ -83,7 +83,9 @@ def unshift(key: Key, values: Tensor, role: Role, segments: Mapping[SetKey, Segm
     starts = _starts(values, role, segments)
     if role.bounds == "markers":
         starts = starts * (values >= 0)
-        _refuse_outside(key, values, role, (values < starts) & (values >= 0), segments, None)  # would pass for markers
+        below = (values < starts) & (values >= 0)  # they would pass for markers
+        if fault := _first_outside(key, values, role, below, segments, None):
+            raise ValueError(fault)
     return values - starts.to(values.dtype)
 
 
@@ -125,7 +127,9 @@ def check_indices(packed: Packed, keys: Iterable[Key] | None = None, *, numbers:
         if vectors is not None and all(kernels.on_host("index").vector_fits(*vector) for vector in vectors):
             continue
         if role.bounds != "warning":
-            _refuse_outside(key, values, role, outside_graph(values, role, packed.segments), packed.segments, numbers)
+            outside = outside_graph(values, role, packed.segments)
+            if fault := _first_outside(key, values, role, outside, packed.segments, numbers):
+                raise ValueError(fault)
         elif fault := why_no_index(packed, key, numbers):
             raise only_named_an_index(key, role, f"{fault}, and would have the number of earlier nodes added to it")
 
@@ -141,19 +145,6 @@ def why_no_index(packed: Packed, key: Key, numbers: Sequence[int] | None = None)
 def named_indices(packed: Packed) -> list[Key]:
     """The fields that only their names make indices."""
     return [key for key, role in packed.schema.roles.items() if role.bounds == "warning"]
-
-
-def _refuse_outside(
-    key: Key,
-    values: Tensor,
-    role: Role,
-    mask: Tensor,
-    segments: Mapping[SetKey, Segments],
-    numbers: Sequence[int] | None,
-) -> None:
-    fault = _first_outside(key, values, role, mask, segments, numbers)
-    if fault:
-        raise ValueError(fault)
 
 
 def _first_outside(

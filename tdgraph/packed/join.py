@@ -12,7 +12,7 @@ from torch import Tensor
 from tdgraph.ops.segments import Segments, offsets_of
 from tdgraph.packed.fill import missing_field
 from tdgraph.packed.indices import check_indices
-from tdgraph.packed.keys import GRAPH, NOTES, Key, SetKey, field_name, own_set
+from tdgraph.packed.keys import GRAPH, NOTES, Key, SetKey, field_name, store_set
 from tdgraph.packed.kinds import FIELD_NOTES, NUMBERS, ROWS, SPARSE, objects
 from tdgraph.packed.model import Packed, Role, Schema
 from tdgraph.packed.roles import MAIN_LEVELS, Draft, decide, is_constant
@@ -89,7 +89,7 @@ def _draft(key: Key, parts: Sequence[Packed], numbers: list[int]) -> Draft | Non
     roles = [part.schema.roles.get(key) for part in parts]
     having = [(at, role) for at, role in enumerate(roles) if role is not None]
     # The surest part leads: one with a declaration, then one that did not guess, then one that has rows.
-    lead, role = max(having, key=lambda pair: (_sureness(pair[1]), parts[pair[0]].segments[pair[1].set].total > 0))
+    lead, role = max(having, key=lambda pair: (_confidence(pair[1]), parts[pair[0]].segments[pair[1].set].total > 0))
     if not role.kind.has_column:
         return Draft(key, None, role)
     if role.kind is FIELD_NOTES and len(having) < len(parts):
@@ -115,16 +115,21 @@ def _draft(key: Key, parts: Sequence[Packed], numbers: list[int]) -> Draft | Non
 def _tensor_draft(key: Key, parts: Sequence[Packed], columns: list[Tensor], role: Role) -> Draft:
     """`role` is that of the surest part."""
     roles = [part.schema.roles.get(key) for part in parts]
-    having = [own for own in roles if own is not None]
-    lengths = np.concatenate([_part_lengths(part, own and own.set) for part, own in zip(parts, roles)])
+    having = [part_role for part_role in roles if part_role is not None]
+    lengths = np.concatenate(
+        [_part_lengths(part, part_role and part_role.set) for part, part_role in zip(parts, roles)]
+    )
     if len(having) < len(parts) or any(other.kind != role.kind for other in having):
         role = role._replace(kind=ROWS)
     targets: list[SetKey | np.ndarray] = list(role.points_to)
     for which, target in enumerate(role.points_to):
         agreed = all(other.points_to == role.points_to for other in having) and target[0] in MAIN_LEVELS
         if not (agreed or role.declared):
-            counted = [own.points_to[which] if own and which < len(own.points_to) else None for own in roles]
-            targets[which] = np.concatenate([_part_lengths(part, own) for part, own in zip(parts, counted)])
+            counted = [
+                part_role.points_to[which] if part_role and which < len(part_role.points_to) else None
+                for part_role in roles
+            ]
+            targets[which] = np.concatenate([_part_lengths(part, part_role) for part, part_role in zip(parts, counted)])
     # Only a declaration must fit the other parts. A role that came from a name or a shape gives way.
     pinned = role.declared and (role.set != GRAPH or len(having) == len(parts))
     role = role._replace(
@@ -133,7 +138,7 @@ def _tensor_draft(key: Key, parts: Sequence[Packed], columns: list[Tensor], role
     return Draft(key, columns, role, lengths if role.kind.is_ragged else None, tuple(targets))
 
 
-def _sureness(role: Role) -> tuple[bool, bool, bool]:
+def _confidence(role: Role) -> tuple[bool, bool, bool]:
     return role.declared, bool(role.points_to), not role.guessed
 
 
@@ -155,6 +160,6 @@ def _describe(role: Role) -> str:
 def _stand_in(key: Key, part: Packed, model: Any, role: Role, number: int, other: int) -> Any:
     """The column of a part that lacks the field, which it may only if it has nothing of that type."""
     store = key[0]
-    if store is None or _part_lengths(part, own_set(store)).any() or not role.kind.is_optional:
+    if store is None or _part_lengths(part, store_set(store)).any() or not role.kind.is_optional:
         raise missing_field(key, number, other)
     return role.kind.blank(model, role.dim, 0 if role.kind.is_tensor else len(part))

@@ -23,7 +23,7 @@ class Item(NamedTuple):
 NOTES = Item(-1)  # `(*key, NOTES)` holds what it takes to give a graph its value of `key` back exactly
 
 
-def own_set(store: Store) -> SetKey:
+def store_set(store: Store) -> SetKey:
     """The nodes or the edges of a type. For the store None, the nodes of a homogeneous graph."""
     return ("edge" if isinstance(store, tuple) else "node", store)
 

@@ -125,7 +125,7 @@ class _Tensor(Kind):
         return torch.cat([column, self.blank(column, dim, count)], dim)
 
     def blank(self, like: Tensor, dim: int, count: int) -> Tensor:
-        return like.new_zeros([count if each == dim else size for each, size in enumerate(like.shape)])
+        return like.new_zeros([count if axis == dim else size for axis, size in enumerate(like.shape)])
 
     def map(self, column: Tensor, function: Callable[[Tensor], Tensor], device: torch.device | None) -> Tensor:
         return function(column)
@@ -201,12 +201,12 @@ class _Sparse(Kind):
         raise ValueError(f"{field_name(key)} is sparse or otherwise no dense tensor, so it cannot be padded")
 
     def map(self, column: Any, function: Callable[[Tensor], Tensor], device: torch.device | None) -> Any:
-        def each(value: Any) -> Any:
+        def mapped(value: Any) -> Any:
             if isinstance(value, Tensor):
                 return function(value)
             return value.to(device) if device is not None and hasattr(value, "to") else value
 
-        return objects(list(map(each, column)))
+        return objects(list(map(mapped, column)))
 
 
 class _Notes(Kind):

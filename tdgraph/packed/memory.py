@@ -52,14 +52,14 @@ def compact(packed: Packed, keep_shared: bool = False) -> Packed:
         keep_shared: leave what multiprocessing sends as a handle, which is shared memory and any CUDA tensor.
     """
 
-    def own(_: Role, tensor: Tensor) -> Tensor:
+    def compacted(_: Role, tensor: Tensor) -> Tensor:
         if not is_raw(tensor) or (keep_shared and tensor.is_shared()):
             return tensor
         if tensor.untyped_storage().nbytes() <= tensor.nbytes * (2 if _has_slices(tensor) else 1):
             return tensor
         return tensor.detach().clone().requires_grad_(tensor.requires_grad)
 
-    return map_tensors(packed, own)
+    return map_tensors(packed, compacted)
 
 
 def _has_slices(tensor: Tensor) -> bool:
@@ -76,7 +76,7 @@ def block_layout(sizes: Sequence[int]) -> tuple[list[int], int]:
     return starts, end
 
 
-def carve(block: Tensor, start: int, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+def view_of_block(block: Tensor, start: int, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
     """A tensor within the bytes `block`, with a storage of its own where that is safe.
 
     Plain views would share one version counter, and `torch.save` refuses views that differ in type.
@@ -100,7 +100,7 @@ def consolidate(packed: Packed, pin_memory: bool = False, share_memory: bool = F
         block.share_memory_()
     return packed.updated(
         columns={
-            key: carve(block, start, tensor.shape, tensor.dtype).copy_(tensor)
+            key: view_of_block(block, start, tensor.shape, tensor.dtype).copy_(tensor)
             for start, (key, tensor) in zip(starts, tensors.items())
         }
     )

@@ -11,7 +11,7 @@ import numpy as np
 from torch import Tensor
 
 from tdgraph.ops.segments import Segments, host_offsets, offsets_of, upload
-from tdgraph.packed.guesses import has_rivals, may_be_graph_level, undecided
+from tdgraph.packed.guesses import is_ambiguous, may_be_graph_level, undecided
 from tdgraph.packed.keys import GRAPH, Key, SetKey, field_name, set_name
 from tdgraph.packed.kinds import FIELD_NOTES
 from tdgraph.packed.model import Packed, Role, Schema
@@ -32,22 +32,22 @@ class Padding:
     ) -> None:
         self.sizes = {"node": nodes, "edge": edges, "graph": graphs, **(sets or {})}
         for level, size in self.sizes.items():
-            for each in size.values() if isinstance(size, Mapping) else [size or 0]:
-                if not hasattr(each, "__index__") or operator.index(each) < 0:
-                    raise ValueError(f"The size to pad {set_name((level, None))} to must be a count, not {each!r}")
+            for count in size.values() if isinstance(size, Mapping) else [size or 0]:
+                if not hasattr(count, "__index__") or operator.index(count) < 0:
+                    raise ValueError(f"The size to pad {set_name((level, None))} to must be a count, not {count!r}")
         self._sets: dict[Key, tuple[SetKey, ...]] = {}  # of each field, and those that it points to
         self._schemas: tuple[Schema, Schema] | None = None
 
-    def refuse_doubts(self, packed: Packed) -> None:
+    def check_unambiguous(self, packed: Packed) -> None:
         """Raise for a field that would get other rows if it belonged to the graphs, or if it did not."""
         padded = {level for level, size in self.sizes.items() if size is not None} - {"graph"}
         for key, role in packed.schema.roles.items():
-            if has_rivals(key, role) and any(level in padded for level, _ in (role.set, *role.alternatives)):
+            if is_ambiguous(key, role) and any(level in padded for level, _ in (role.set, *role.alternatives)):
                 raise undecided(key, role)
             if role.set[0] in padded and role.set[0] in MAIN_LEVELS and may_be_graph_level(packed, key):
                 raise undecided(key, role._replace(alternatives=(GRAPH,)))
 
-    def as_before(self, packed: Packed) -> Packed:
+    def with_earlier_levels(self, packed: Packed) -> Packed:
         """`packed` with each guessed field in the set that it had in earlier batches, so that its shape holds."""
         roles, segments = {}, dict(packed.segments)
         for key, role in packed.schema.roles.items():
@@ -64,14 +64,14 @@ class Padding:
                 roles[key] = role._replace(set=before[0], points_to=before[1:], alternatives=())
         result = packed.updated(roles, segments=segments)
         if len(result) > 1:  # one graph's guesses are put to the test by the batches that follow
-            self.refuse_doubts(result)
+            self.check_unambiguous(result)
         return result
 
     def _targets(self, sets: Mapping[SetKey, int]) -> dict[SetKey, int]:
         targets: dict[SetKey, int] = {}
         for level, size in self.sizes.items():
             if isinstance(size, Mapping):
-                targets.update({(level, store): each for store, each in size.items()})
+                targets.update({(level, store): count for store, count in size.items()})
             elif size is not None:
                 targets.update(dict.fromkeys([key for key in sets if key[0] == level] or [(level, None)], size))
         for key, size in targets.items():

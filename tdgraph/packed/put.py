@@ -138,12 +138,12 @@ class _Uncounted:
 
 
 def private_storages(parts: Sequence[Packed]) -> list[Any]:
-    return [each.untyped_storage() for part in parts for each in part.tensors().values() if not each.is_shared()]
+    return [tensor.untyped_storage() for part in parts for tensor in part.tensors().values() if not tensor.is_shared()]
 
 
 def versions(packed: Packed) -> list[int]:
     """They change with each write to a tensor."""
-    return [_Uncounted.writes if each.is_inference() else version(each) for each in packed.tensors().values()]
+    return [_Uncounted.writes if tensor.is_inference() else version(tensor) for tensor in packed.tensors().values()]
 
 
 def checked_ids(ids: Any, count: int) -> np.ndarray:
@@ -174,8 +174,8 @@ def put(parts: Sequence[Packed], numbers: np.ndarray, ids: np.ndarray, key: Key,
     def runs(set_key: SetKey) -> tuple[np.ndarray, np.ndarray]:
         starts, stops = np.empty((2, len(numbers)), np.int64)
         for part, first, places in shares:
-            own, offsets = numbers[places] - first, part.offsets(set_key)
-            starts[places], stops[places] = offsets[own], offsets[own + 1]
+            local, offsets = numbers[places] - first, part.offsets(set_key)
+            starts[places], stops[places] = offsets[local], offsets[local + 1]
         return starts, stops - starts
 
     role, columns = parts[0].schema.roles[key], [_writable(part, key) for part, _, _ in shares]
@@ -190,17 +190,19 @@ def put(parts: Sequence[Packed], numbers: np.ndarray, ids: np.ndarray, key: Key,
                 f"{shape}, with an entry for each of the {set_name(role.set)}"
             )
     if role.points_to:
-        sets = {each: Segments(offsets_of(runs(each)[1]), values.device) for each in (role.set, *role.points_to)}
+        sets = {
+            set_key: Segments(offsets_of(runs(set_key)[1]), values.device) for set_key in (role.set, *role.points_to)
+        }
         values = unshift(key, values, role, sets)
         check_indices(Packed(parts[0].schema, sets, {key: values}), [key], numbers=ids.tolist())
     casts = [_cast(key, values, column) for column in columns]
-    for (_, _, places), column, own in zip(shares, columns, casts):
+    for (_, _, places), column, cast in zip(shares, columns, casts):
         if len(shares) > 1:
-            own = own.index_select(
-                role.dim, upload(ranges(offsets_of(lengths)[:-1][places], lengths[places]), own.device)
+            cast = cast.index_select(
+                role.dim, upload(ranges(offsets_of(lengths)[:-1][places], lengths[places]), cast.device)
             )
-        _write(column, role.dim, starts[places], lengths[places], own)
-    return all(each.is_shared() for each in columns)
+        _write(column, role.dim, starts[places], lengths[places], cast)
+    return all(tensor.is_shared() for tensor in columns)
 
 
 def _write(column: Tensor, dim: int, starts: np.ndarray, lengths: np.ndarray, values: Tensor) -> None:
@@ -218,11 +220,11 @@ def _writable(packed: Packed, key: Key) -> Tensor:
     column, name = packed.columns.get(key), field_name(key)
     if not isinstance(column, Tensor) or (packed.schema.roles[key].points_to and (*key, NOTES) in packed.columns):
         raise TypeError(f"put writes plain tensors, and {name} is none")
-    for other, each in packed.tensors().items():
-        if other != key and each.numel() and each.data_ptr() == column.data_ptr():
+    for other, tensor in packed.tensors().items():
+        if other != key and tensor.numel() and tensor.data_ptr() == column.data_ptr():
             raise ValueError(f"{name} and {field_name(other)} are the same memory. Give one of them a clone first.")
     is_lost = get_worker_info() is not None and not column.is_shared()
-    if is_lost or any(each is column.untyped_storage() for own in copied.values() for each in own):
+    if is_lost or any(storage is column.untyped_storage() for storages in copied.values() for storage in storages):
         raise RuntimeError(
             f"A loader's workers have copies of {name}, so not all would see this write. Use num_workers=0, write "
             "after the epoch, or keep the graphs in a GraphBatch in shared memory."

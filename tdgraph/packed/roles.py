@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from tdgraph.packed.keys import EDGE, GRAPH, Key, SetKey, field_name, own_set, set_name, steps
+from tdgraph.packed.keys import EDGE, GRAPH, Key, SetKey, field_name, set_name, steps, store_set
 from tdgraph.packed.model import Packed, Role, Schema
 
 # The names from which PyG reads the number of nodes, in its order of preference after these: any with "node".
@@ -205,8 +205,8 @@ def fresh_set(key: Key, taken: Iterable[SetKey], suffix: str = "") -> SetKey:
 def main_sets(schema: Schema) -> list[SetKey]:
     """The nodes and the edges, of each type."""
     if schema.heterogeneous:
-        return [own_set(store) for store in schema.stores if store is not None]
-    return [own_set(None), EDGE]
+        return [store_set(store) for store in schema.stores if store is not None]
+    return [store_set(None), EDGE]
 
 
 def node_anchor(names: Iterable[Any]) -> str | None:

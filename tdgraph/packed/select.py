@@ -93,7 +93,7 @@ class Selector:
         self._firsts = offsets_of(np.array([len(part) for part in self.parts]))
         self._by_torch = list(first.tensors())
         self._objects = [key for key in first.columns if key not in self._by_torch]
-        self._state = self._look()
+        self._state = self._fingerprint()
         self._raw: list[list[Tensor]] = [[] for _ in self.parts]
         self._addresses: list[list[int]] = [[] for _ in self.parts]
         self._plan: Any = None
@@ -125,7 +125,7 @@ class Selector:
             tensors, role.dim, self._sets.index(role.set), targets, role.bounds == "markers", self.flat
         )
 
-    def _look(self) -> list[Any]:
+    def _fingerprint(self) -> list[Any]:
         offsets: list[Any] = [id(host_offsets(rows)) for part in self.parts for rows in part.segments.values()]
         return offsets + [
             (column.data_ptr(), column.shape, column.stride(), column.dtype, column.requires_grad)
@@ -136,7 +136,7 @@ class Selector:
 
     def is_current(self) -> bool:
         """Whether the tensors are as they were. A call itself looks only for storage that has moved."""
-        return self._look() == self._state
+        return self._fingerprint() == self._state
 
     def __call__(
         self, index: np.ndarray, numbers: Any = None, padding: Padding | None = None, out: Packed | None = None

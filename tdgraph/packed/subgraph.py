@@ -12,13 +12,13 @@ from torch import Tensor
 from tdgraph import kernels
 from tdgraph.ops.segments import Segments, host_offsets
 from tdgraph.packed.edit import refuse_unseen_order
-from tdgraph.packed.guesses import declaration, refuse_doubts, refuse_renumbering
+from tdgraph.packed.guesses import check_unambiguous, declaration, refuse_renumbering
 from tdgraph.packed.indices import along_rows, kernel_vectors, outside_graph, shift
 from tdgraph.packed.keys import Key, SetKey, field_name, set_name
 from tdgraph.packed.kinds import SPARSE
 from tdgraph.packed.model import Packed, Role
 from tdgraph.packed.roles import check_named
-from tdgraph.packed.unchecked import rebuild, take_rows, tidy
+from tdgraph.packed.unchecked import normalize_sets, rebuild, take_rows
 
 
 def as_mask(chosen: Tensor, packed: Packed, set_key: SetKey) -> Tensor:
@@ -76,10 +76,10 @@ def keep_rows(
             _check_renumbered(packed, key, column)
         if column is not old:
             columns[key] = column
-    return tidy(rebuild(packed, columns, {key: each.offsets for key, each in kept.items()}), packed)
+    return normalize_sets(rebuild(packed, columns, {key: rows.offsets for key, rows in kept.items()}), packed)
 
 
-def _leads(key: Key, role: Role) -> bool:
+def _is_dropped_with_targets(key: Key, role: Role) -> bool:
     """Whether the rows of this index go when what they point to goes."""
     return key[1] == "edge_index" or role.set[0] not in ("node", "edge", "graph")
 
@@ -93,8 +93,8 @@ def _follow_indices(packed: Packed, masks: Mapping[SetKey, Tensor]) -> tuple[dic
         for key, role in packed.schema.roles.items():
             if targets.isdisjoint(role.points_to):
                 continue
-            indices[key], stays = renumber(packed, key, {each: rows.places for each, rows in kept.items()})
-            if _leads(key, role) and (role.set not in kept or (kept[role.set].mask & ~stays).any()):
+            indices[key], stays = renumber(packed, key, {kept_set: rows.places for kept_set, rows in kept.items()})
+            if _is_dropped_with_targets(key, role) and (role.set not in kept or (kept[role.set].mask & ~stays).any()):
                 stays = stays & kept[role.set].mask if role.set in kept else stays
                 kept[role.set] = _compact(stays, packed.segments[role.set])
                 changed.add(role.set)
@@ -142,7 +142,7 @@ def _renumber_on_kernel(
 
 def _check_renumbered(packed: Packed, key: Key, column: Tensor) -> None:
     role = packed.schema.roles[key]
-    if role.bounds != "markers" and not _leads(key, role) and (column < 0).any():
+    if role.bounds != "markers" and not _is_dropped_with_targets(key, role) and (column < 0).any():
         raise ValueError(
             f"{field_name(key)} points to {set_name(role.points_to[0])} that would be dropped. Declare it with "
             f"points_to=, and it gets the marker -1 there; or with {declaration(key, role.set[0])} if it is no index."
@@ -152,13 +152,13 @@ def _check_renumbered(packed: Packed, key: Key, column: Tensor) -> None:
 
 
 def check_change(packed: Packed, sets: Set[SetKey], order: Tensor | None = None) -> Packed:
-    """Raise for a field that cannot follow the rows of `sets`. For `order`, see `refuse_doubts`."""
+    """Raise for a field that cannot follow the rows of `sets`. For `order`, see `check_unambiguous`."""
     for key, role in packed.schema.roles.items():
         if role.guessed:
             check_named(packed, key, sets)
         elif role.kind is SPARSE and any(level == "node" for level, _ in sets):
             _refuse_sparse(packed, key)
-    return refuse_doubts(packed, sets, order)
+    return check_unambiguous(packed, sets, order)
 
 
 def _check_cut(packed: Packed, sets: Set[SetKey]) -> Packed:

@@ -34,7 +34,7 @@ def rebuild(
         offsets: int64 [B + 1], for each set whose rows have changed.
         roles: of the fields that are new or have another role.
     """
-    segments = {key: Segments(each, packed.device) for key, each in (offsets or {}).items()}
+    segments = {key: Segments(set_offsets, packed.device) for key, set_offsets in (offsets or {}).items()}
     notes = [(*key, NOTES) for key in columns if (*key, NOTES) in packed.columns]
     if NODE in segments and REAL_NODES in packed.columns:
         notes.append(REAL_NODES)
@@ -49,18 +49,18 @@ def take_rows(column: Tensor, dim: int, rows: Tensor) -> Tensor:
     return column.index_select(dim, rows)
 
 
-def tidy(packed: Packed, before: Packed) -> Packed:
+def normalize_sets(packed: Packed, before: Packed) -> Packed:
     """After an edit: keep the numbers of nodes where no field implies them, and drop unused sets."""
     roles, counts = packed.schema.roles, {}
     for set_key, segments in packed.segments.items():
         if set_key[0] != "node":
             continue
         store = set_key[1]
-        own = {key[1]: role for key, role in roles.items() if key[0] == store and len(key) == 2}
-        anchor = own.get(node_anchor(name for name, role in own.items() if role.kind.is_tensor))
+        store_roles = {key[1]: role for key, role in roles.items() if key[0] == store and len(key) == 2}
+        anchor = store_roles.get(node_anchor(name for name, role in store_roles.items() if role.kind.is_tensor))
         known = segments.total or any(role.set == set_key for role in before.schema.roles.values())
-        if known and "num_nodes" not in own and (anchor is None or anchor.set != set_key):
+        if known and "num_nodes" not in store_roles and (anchor is None or anchor.set != set_key):
             counts[store, "num_nodes"] = Role(kind=NODE_COUNT)
     used = {key for role in roles.values() for key in (role.set, *role.points_to, *role.alternatives)}
-    kept = {key: each for key, each in packed.segments.items() if key in used or key[0] in MAIN_LEVELS}
+    kept = {key: rows for key, rows in packed.segments.items() if key in used or key[0] in MAIN_LEVELS}
     return Packed(packed.updated(counts).schema, kept, packed.columns)

@@ -40,10 +40,10 @@ class Origin:
             raise
         self.seen = self.versions()
 
-    def own(self, result: Any) -> Any:
+    def wrap_views(self, result: Any) -> Any:
         """`result`, with each view of the copy as a `FieldCopy`."""
         if type(result) in (tuple, list):
-            return type(result)(map(self.own, result)) if result and isinstance(result[0], Tensor) else result
+            return type(result)(map(self.wrap_views, result)) if result and isinstance(result[0], Tensor) else result
         is_dense = type(result) is Tensor and result.layout is torch.strided
         if is_dense and result.untyped_storage() is self.values.untyped_storage():
             result = result.as_subclass(FieldCopy)
@@ -56,7 +56,7 @@ def _copies(*values: Any) -> list[FieldCopy]:
     return [value for value in flat if isinstance(value, FieldCopy)]
 
 
-def _plainly(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def _call_as_tensor(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     return Tensor.__torch_function__(function, (), args, kwargs)
 
 
@@ -76,17 +76,17 @@ class FieldCopy(Tensor):
         written = {target.origin for target in _copies(*first, kwargs.get("out"))}
         for origin in written:
             origin.refresh()
-        result = _plainly(func, *args, **kwargs)
+        result = _call_as_tensor(func, *args, **kwargs)
         for origin in written:
             origin.store()
         if name in ("numpy", "__array__") and not result.flags.owndata:
             result.flags.writeable = False  # nothing would tell of such a write
         for operand in _copies(*operands[:1]):
-            result = operand.origin.own(result)
+            result = operand.origin.wrap_views(result)
         return result
 
     def plain(self) -> Tensor:
-        return _plainly(Tensor.as_subclass, self, Tensor)
+        return _call_as_tensor(Tensor.as_subclass, self, Tensor)
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return repr(self.plain())

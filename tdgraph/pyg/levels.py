@@ -12,7 +12,7 @@ from torch import Tensor
 from tdgraph.internals import pyg
 from tdgraph.ops.segments import copy_of
 from tdgraph.packed.field import Field, IfPresent, as_field
-from tdgraph.packed.guesses import has_rivals
+from tdgraph.packed.guesses import is_ambiguous
 from tdgraph.packed.keys import EDGE, GRAPH, NODE, Key, SetKey
 from tdgraph.packed.kinds import ROWS
 from tdgraph.packed.model import Packed, Schema
@@ -97,7 +97,7 @@ def levels_in_storage(packed: Packed, graph: Any) -> Levels:
     (values,) = pyg.only_mappings([graph])
     places = {key: _place(values[key[1]], role.dim) for key, role in roles.items()}
     sets = {role.set: places[key] for key, role in roles.items() if places[key] and not role.guessed}
-    one_row = [places[key] for key, role in roles.items() if role.set == GRAPH and not has_rivals(key, role)]
+    one_row = [places[key] for key, role in roles.items() if role.set == GRAPH and not is_ambiguous(key, role)]
     levels: Levels = {}
     for key in doubtful:
         place, count = places[key], packed.segments[roles[key].set].total

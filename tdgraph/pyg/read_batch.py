@@ -21,7 +21,7 @@ from tdgraph.ops.segments import Segments, offsets_of
 from tdgraph.packed.field import Field, Fields, declared, level_set, target_sets
 from tdgraph.packed.guesses import keeps_values, undecided
 from tdgraph.packed.indices import along_rows, as_integers, group_rows, renumbered, unshift
-from tdgraph.packed.keys import GRAPH, NOTES, Key, SetKey, Store, field_name, own_set, rule_name, set_name
+from tdgraph.packed.keys import GRAPH, NOTES, Key, SetKey, Store, field_name, rule_name, set_name, store_set
 from tdgraph.packed.kinds import FIELD_NOTES, NODE_COUNT, OBJECTS, SPARSE, STACKED, objects, wrapper_notes
 from tdgraph.packed.model import Packed, Role
 from tdgraph.packed.roles import Draft, Lengths, even_lengths, fitting_sets, is_constant, named_set, same, usual_level
@@ -57,13 +57,13 @@ class _BatchReader:
         self.data_class, self.heterogeneous = pyg.graph_class(batch), isinstance(batch, HeteroData)
         count, self.slices, self.incs = pyg.bookkeeping(batch)
         given = {store: self._node_lengths(storage) for store, storage in self.stores.items()}
-        found = {own_set(store): lengths for store, lengths in given.items() if lengths is not None}
+        found = {store_set(store): lengths for store, lengths in given.items() if lengths is not None}
         if count is None and not found and any(map(len, self.stores.values())):
             raise ValueError("This batch has neither a 'batch' vector nor 'ptr', so its graphs are unknown")
         self.count = max([count or 0, *map(len, found.values())])
         if self.count != count:
             self.slices, self.incs = {}, {}
-        self.nodes: Lengths = {key: np.pad(each, (0, self.count - len(each))) for key, each in found.items()}
+        self.nodes: Lengths = {key: np.pad(lengths, (0, self.count - len(lengths))) for key, lengths in found.items()}
         self.sizes: Lengths = {GRAPH: np.ones(self.count, np.int64), **self.nodes}
         self.orders: dict[SetKey, Tensor] = {}  # for the sets whose rows are not grouped by graph
         self.before: Lengths = {}  # the sizes of sets when the batch was collated
@@ -93,7 +93,7 @@ class _BatchReader:
         found: list[tuple[Any, ...]] = []
         counts: list[Draft] = []
         for store, storage in self.stores.items():
-            slices, incs = self._books(store)
+            slices, incs = self._slices_and_incs(store)
             for name, value in storage.items():
                 stem, _, suffix = name.rpartition("_")
                 followed = suffix in ("batch", "ptr") and stem in storage and name not in slices
@@ -116,7 +116,7 @@ class _BatchReader:
         return 1 if (field.points_to if field else rules.targets_by_name(key, Role(), self.heterogeneous)[1]) else 2
 
     def _read_count(self, store: Store, total: Any) -> list[Draft]:
-        lengths = self.nodes.get(own_set(store))
+        lengths = self.nodes.get(store_set(store))
         if lengths is None:
             raise ValueError(f"{field_name((store, 'num_nodes'))} is set, but no 'batch' vector divides the nodes")
         if total != lengths.sum():
@@ -146,8 +146,8 @@ class _BatchReader:
     def _split_exotic(self, key: Key, value: Any, cat_dim: Any, slices: Any, incs: Any) -> list[Any]:
         if isinstance(value, Mapping):
             return [{} for _ in range(self.count)]
-        if slices is None and sparse.is_sparse(value) and own_set(key[0]) in self.nodes:
-            ptr = offsets_of(self.nodes[own_set(key[0])])
+        if slices is None and sparse.is_sparse(value) and store_set(key[0]) in self.nodes:
+            ptr = offsets_of(self.nodes[store_set(key[0])])
             slices = torch.from_numpy(np.stack([ptr] * np.size(cat_dim), 1))
         if slices is None:
             raise self._no_split(key, "is no dense tensor and was not collated by PyG")
@@ -208,7 +208,7 @@ class _BatchReader:
             return None, recorded
         owner = self._guess_set(key, rows, field, recorded, is_index, usual) or (None if named in self.sizes else named)
         if owner in self.sizes and owner != named and owner[0] != usual and recorded is not None:
-            self._refuse_doubt(draft, owner, recorded)
+            self._check_unambiguous(draft, owner, recorded)
         return owner, recorded
 
     def _divide(
@@ -284,7 +284,7 @@ class _BatchReader:
         if named not in self.sizes:
             return False
         total = self.sizes[named].sum()
-        if total == rows and (field or self._was(named, recorded)):
+        if total == rows and (field or self._had_sizes(named, recorded)):
             return True
         if named == GRAPH and (recorded is not None or (self.count and not rows % self.count)):
             return False
@@ -298,7 +298,11 @@ class _BatchReader:
     ) -> SetKey | None:
         fits = fitting_sets(key, self.sizes, rows, usual)
         if recorded is not None:
-            among = {each: self.before[each] for each in fitting_sets(key, self.sizes, rows, "") if each in self.before}
+            among = {
+                candidate: self.before[candidate]
+                for candidate in fitting_sets(key, self.sizes, rows, "")
+                if candidate in self.before
+            }
             fits = fitting_sets(key, among, recorded, usual)
         elif isinstance(vector := self.stores[key[0]].get(f"{key[1]}_batch"), Tensor) and len(vector) == rows:
             self.sizes[key[1], key[0]] = lengths_of(vector, f"{key[1]}_batch", self.count)
@@ -306,14 +310,14 @@ class _BatchReader:
         if field or (is_index and recorded is None and GRAPH not in fits):
             fits = []
         if len(fits) > 1 and any(
-            each in self.orders or not same(self.sizes[each], self.sizes[fits[0]]) for each in fits
+            candidate in self.orders or not same(self.sizes[candidate], self.sizes[fits[0]]) for candidate in fits
         ):
             raise self._no_split(key, f"has as many rows as there are {' and '.join(map(set_name, fits))}")
         if not fits and recorded is None and not is_index and self.count != 1:
             raise self._no_split(key, f"has {rows} rows, which is the size of no set")
         return fits[0] if fits else None
 
-    def _refuse_doubt(self, draft: Draft, owner: SetKey, recorded: np.ndarray) -> None:
+    def _check_unambiguous(self, draft: Draft, owner: SetKey, recorded: np.ndarray) -> None:
         """Raise if a field that was collated with the sizes `recorded` would move with `owner` by a mere guess."""
         rivals = [set_key for set_key, lengths in self.nodes.items() if set_key != owner and same(recorded, lengths)]
         rivals += [GRAPH] * is_constant(recorded)
@@ -322,7 +326,7 @@ class _BatchReader:
         ):
             raise undecided(draft.key, Role(owner, guessed=True, alternatives=tuple(rivals)))
 
-    def _was(self, owner: SetKey, recorded: np.ndarray | None) -> bool:
+    def _had_sizes(self, owner: SetKey, recorded: np.ndarray | None) -> bool:
         return recorded is None or same(recorded, self.before.get(owner, recorded))
 
     def _group(self, draft: Draft, role: Role) -> tuple[np.ndarray, Tensor | None]:
@@ -349,8 +353,8 @@ class _BatchReader:
         if rules.has_own_rules(self.data_class):
             last = self._last_graph
             storage = pyg.stores(last)[key[0]]
-            own = draft.values.narrow(role.dim, values.shape[role.dim] - draft.lengths[-1], draft.lengths[-1])
-            final = torch.as_tensor(last.__inc__(rule_name(key), own, storage)).cpu()
+            last_values = draft.values.narrow(role.dim, values.shape[role.dim] - draft.lengths[-1], draft.lengths[-1])
+            final = torch.as_tensor(last.__inc__(rule_name(key), last_values, storage)).cpu()
             incs = np.concatenate([np.diff(starts.cpu().numpy(), axis=0), final.reshape(1, *starts.shape[1:])])
         rules.find_targets(draft, self.nodes, self.heterogeneous, incs)
 
@@ -359,17 +363,17 @@ class _BatchReader:
         """The recorded increments are running totals, so the last graph's own is not among them."""
         mappings: pyg.Mappings = {store: {} for store in self.stores}
         for store, storage in self.stores.items():
-            slices, incs = self._books(store)
+            slices, incs = self._slices_and_incs(store)
             for name in filter(storage.__contains__, slices):
                 with contextlib.suppress(RuntimeError, IndexError):  # edited, so that its slices do not fit
                     mappings[store][name] = pyg.separate_value(
                         name, storage[name], self.count - 1, slices[name], incs[name], self.batch, storage
                     )
-            if own_set(store) in self.nodes:
-                mappings[store]["num_nodes"] = int(self.nodes[own_set(store)][-1])
+            if store_set(store) in self.nodes:
+                mappings[store]["num_nodes"] = int(self.nodes[store_set(store)][-1])
         return pyg.build(self.data_class, pyg.template(self.data_class), mappings)
 
-    def _books(self, store: Store) -> list[Any]:
+    def _slices_and_incs(self, store: Store) -> list[Any]:
         return [book if store is None else book.get(store, {}) for book in (self.slices, self.incs)]
 
 

@@ -15,7 +15,7 @@ from torch_geometric.data.data import BaseData
 from tdgraph.internals import pyg
 from tdgraph.packed.field import Fields, check_declarations, declared, has_fills, level_set, with_defaults
 from tdgraph.packed.fill import cannot_fill, fill_of, missing_field, rows_like
-from tdgraph.packed.keys import GRAPH, NOTES, Item, Key, SetKey, Store, field_name, own_set, rule_name
+from tdgraph.packed.keys import GRAPH, NOTES, Item, Key, SetKey, Store, field_name, rule_name, store_set
 from tdgraph.packed.kinds import (
     FIELD_NOTES,
     NODE_COUNT,
@@ -96,10 +96,10 @@ class Reader:
             other = next(at for at, graph in enumerate(graphs) if isinstance(graph, HeteroData) != self.heterogeneous)
             raise ValueError(f"Of graph {self.numbers[0]} and graph {self.numbers[other]}, only one is heterogeneous")
         if self.heterogeneous:
-            each = [pyg.mappings(graph) for graph in graphs]
-            stores = dict.fromkeys(store for mappings in each for store in mappings)
+            by_graph = [pyg.mappings(graph) for graph in graphs]
+            stores = dict.fromkeys(store for mappings in by_graph for store in mappings)
             order = sorted(stores, key=lambda store: isinstance(store, tuple))
-            self.mappings = {store: [mappings.get(store, {}) for mappings in each] for store in order}
+            self.mappings = {store: [mappings.get(store, {}) for mappings in by_graph] for store in order}
         else:
             self.mappings = {None: pyg.only_mappings(graphs)}
         self._sizes: dict[Key, np.ndarray] = {}
@@ -135,7 +135,7 @@ class Reader:
                 (self._storage(at, store).num_nodes or 0) if mapping else 0 for at, mapping in enumerate(mappings)
             ]
         sizes = self._sizes.get((store, anchor))
-        sizes = self.nodes[own_set(store)] = np.array(counts, np.int64) if sizes is None else sizes
+        sizes = self.nodes[store_set(store)] = np.array(counts, np.int64) if sizes is None else sizes
         if explicit and sizes.min() < 0:
             raise ValueError(f"num_nodes of graph {self.numbers[int(sizes.argmin())]} is {sizes.min()}")
 
@@ -152,7 +152,7 @@ class Reader:
         for name in names:
             key = (store, name)
             if name == "num_nodes":
-                if name not in exclude and own_set(store) in self.nodes:
+                if name not in exclude and store_set(store) in self.nodes:
                     drafts.append(Draft(key, None, Role(kind=NODE_COUNT)))
             elif name not in exclude:
                 drafts += self._read_present(key, mappings, having)
@@ -214,7 +214,7 @@ class Reader:
     def _has_members(self, at: int, store: Store) -> bool:
         if isinstance(store, tuple):
             return bool(self._storage(at, store).num_edges)
-        return own_set(store) not in self.nodes or bool(self.nodes[own_set(store)][at])
+        return store_set(store) not in self.nodes or bool(self.nodes[store_set(store)][at])
 
     def read(self, key: Key, values: list[Any], having: Sequence[int]) -> list[Draft]:
         """The drafts for one field, whose `values` come from the graphs `having`."""

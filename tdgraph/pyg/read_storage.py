@@ -16,7 +16,7 @@ from torch_geometric.data.separate import separate
 from tdgraph.internals import pyg
 from tdgraph.internals.torch import is_raw, version
 from tdgraph.packed.field import Fields, declared
-from tdgraph.packed.keys import NODE, Item, Key, Store, field_name, own_set, rule_name
+from tdgraph.packed.keys import NODE, Item, Key, Store, field_name, rule_name, store_set
 from tdgraph.packed.kinds import NODE_COUNT, OBJECTS, STACKED, objects
 from tdgraph.packed.model import Role
 from tdgraph.packed.roles import Draft, Lengths, node_anchor
@@ -66,7 +66,7 @@ class Storage:
             ]
             if isinstance(store, str) or not self._heterogeneous:
                 self._count_nodes(store, storage, found[store])
-        drafts = [draft for each in found.values() for draft in each if draft.key[1] not in exclude]
+        drafts = [draft for store_drafts in found.values() for draft in store_drafts if draft.key[1] not in exclude]
         self.packed = assemble(type(self._data), list(stores), self._count, drafts, self._nodes, fields)
 
     def is_current(self, dataset: Any, chosen: range | np.ndarray) -> bool:
@@ -85,11 +85,14 @@ class Storage:
 
     def has_copies(self) -> bool:
         """Whether a tensor was copied, and so would miss a write that torch does not count, as one through NumPy."""
-        own = {
-            each.untyped_storage().data_ptr() for each in self._state[0] if isinstance(each, Tensor) and is_raw(each)
+        pointers = {
+            value.untyped_storage().data_ptr()
+            for value in self._state[0]
+            if isinstance(value, Tensor) and is_raw(value)
         }
         return not all(
-            is_raw(each) and each.untyped_storage().data_ptr() in own for each in self.packed.tensors().values()
+            is_raw(tensor) and tensor.untyped_storage().data_ptr() in pointers
+            for tensor in self.packed.tensors().values()
         )
 
     def _store_slices(self, store: Store) -> Mapping[Any, Any]:
@@ -141,8 +144,8 @@ class Storage:
         return draft
 
     def _count_nodes(self, store: Store, storage: Any, drafts: list[Draft]) -> None:
-        counts, own = pyg.node_counts(storage), {draft.key[1]: draft for draft in drafts if len(draft.key) == 2}
-        anchor = node_anchor(own)
+        counts, by_name = pyg.node_counts(storage), {draft.key[1]: draft for draft in drafts if len(draft.key) == 2}
+        anchor = node_anchor(by_name)
         sizes: np.ndarray | None
         if "num_nodes" in storage and "num_nodes" in self._store_slices(store):  # as older data sets have it
             counts = np.asarray(storage["num_nodes"]).reshape(-1).tolist()
@@ -151,13 +154,13 @@ class Storage:
             if len(sizes) < self._count or sizes.min() < 0:
                 raise ValueError(f"The data set's num_nodes do not fit its {self._count} graphs")
             drafts.append(Draft((store, "num_nodes"), None, Role(kind=NODE_COUNT)))
-        elif anchor and own[anchor].lengths is not None:
-            sizes = own[anchor].lengths
+        elif anchor and by_name[anchor].lengths is not None:
+            sizes = by_name[anchor].lengths
         elif declares_nodes(self._fields, [draft.key for draft in drafts]):
             return
-        elif anchor or "adj" in own or "adj_t" in own:
-            sizes = self._reader.nodes.get(own_set(store))
-        elif store is None and (index := own.get("edge_index") or own.get("face")):
+        elif anchor or "adj" in by_name or "adj_t" in by_name:
+            sizes = self._reader.nodes.get(store_set(store))
+        elif store is None and (index := by_name.get("edge_index") or by_name.get("face")):
             warnings.warn(
                 f"The number of nodes is taken from the largest value of {index.key[1]!r}, as PyG does, which "
                 f"misses isolated nodes. Set 'num_nodes' on each graph.",
@@ -167,7 +170,7 @@ class Storage:
         else:
             return
         if sizes is not None:
-            self._nodes[NODE if store is None else own_set(store)] = sizes
+            self._nodes[NODE if store is None else store_set(store)] = sizes
 
 
 def _state(dataset: Any) -> tuple[tuple[list[Any], list[Any]], list[Any]]:

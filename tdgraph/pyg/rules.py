@@ -13,7 +13,7 @@ from torch_geometric import EdgeIndex, Index
 from torch_geometric.data import Data, HeteroData
 from torch_geometric.typing import SparseTensor, TensorFrame
 
-from tdgraph.packed.keys import NODE, Key, SetKey, field_name, own_set, rule_name
+from tdgraph.packed.keys import NODE, Key, SetKey, field_name, rule_name, store_set
 from tdgraph.packed.kinds import NUMBERS
 from tdgraph.packed.model import Role
 from tdgraph.packed.roles import Draft, Lengths
@@ -61,7 +61,7 @@ def targets_by_name(key: Key, role: Role, heterogeneous: bool) -> tuple[Role, tu
         return role._replace(bounds="error" if sure else "warning"), (NODE,)
     if isinstance(store, tuple) and "index" in name:
         role = role._replace(bounds="error" if sure else "warning", shift_shape=(2, 1))
-        return role, (own_set(store[0]), own_set(store[-1]))
+        return role, (store_set(store[0]), store_set(store[-1]))
     return role, ()
 
 
@@ -104,7 +104,9 @@ def _targets_by_increments(
     if len(sizes) > 1 and (ndim != 2 or not role.kind.is_ragged or (1, *shape)[-2:] != across):
         raise Unsupported(f"{field_name(key)} has an increment of shape {list(shape)}, which tdgraph cannot hold")
     sizes = np.ascontiguousarray(sizes, np.int64)
-    if len(named) == len(sizes) and all(np.array_equal(nodes.get(key, ()), each) for key, each in zip(named, sizes)):
+    if len(named) == len(sizes) and all(
+        np.array_equal(nodes.get(key, ()), lengths) for key, lengths in zip(named, sizes)
+    ):
         return named_role._replace(shift_shape=shape), named
     if not sizes.any() and not shape:
         return role, ()

@@ -47,7 +47,9 @@ def _slots(kind: type) -> list[str] | None:
     is_special = issubclass(kind, (Dataset, ModuleType)) or {"__call__", "__del__"} & {*dir(kind)}
     if is_special or kind.__module__ == "builtins" or (kind.__reduce_ex__, kind.__reduce__) != _PLAIN_PICKLING:
         return None
-    return [name for base in kind.__mro__ for name, each in vars(base).items() if type(each) is MemberDescriptorType]
+    return [
+        name for base in kind.__mro__ for name, member in vars(base).items() if type(member) is MemberDescriptorType
+    ]
 
 
 def _attributes(value: Any) -> dict[str, Any]:
@@ -65,7 +67,7 @@ def _holds_array(value: Any, seen: set[int]) -> bool:
     seen.add(id(value))
     if not isinstance(value, (list, tuple, deque)):
         value = (value if isinstance(value, Mapping) else _attributes(value)).values()
-    return any(_holds_array(each, seen) for each in value)
+    return any(_holds_array(entry, seen) for entry in value)
 
 
 def _plain_object(value: Any, copies: dict[int, Any]) -> Any:
@@ -76,8 +78,8 @@ def _plain_object(value: Any, copies: dict[int, Any]) -> Any:
         if not (is_record or _holds_array(value, set())):
             return value
         copied = copies[id(value)] = SimpleNamespace() if is_namespace else object.__new__(type(value))
-        for name, each in _attributes(value).items():
-            object.__setattr__(copied, name, snapshot(each))
+        for name, attribute in _attributes(value).items():
+            object.__setattr__(copied, name, snapshot(attribute))
     return copies[id(value)]
 
 

@@ -12,10 +12,10 @@ import torch
 from torch import Tensor
 
 from tdgraph.internals import pyg
-from tdgraph.ops.segments import Segments, copy_of, host_offsets, owners_for_good
+from tdgraph.ops.segments import Segments, copy_of, host_offsets, uncached_index
 from tdgraph.packed.field import as_field
 from tdgraph.packed.indices import unshift
-from tdgraph.packed.keys import NOTES, Item, Key, own_set, rule_name
+from tdgraph.packed.keys import NOTES, Item, Key, rule_name, store_set
 from tdgraph.packed.kinds import FIELD_NOTES, STACKED
 from tdgraph.packed.model import Flat, Packed, Role, Schema
 from tdgraph.pyg import levels
@@ -42,7 +42,7 @@ def numbered_stores(schema: Schema, dropped: Collection[str] = (), segments: Any
     Fields that were `dropped` from the schema count too, for the stores that have nodes in `segments`.
     """
     stores = [store for store in schema.stores if isinstance(store, str) or not schema.heterogeneous]
-    keys = [*schema.roles, *((store, name) for name in dropped for store in stores if segments[own_set(store)].total)]
+    keys = [*schema.roles, *((store, name) for name in dropped for store in stores if segments[store_set(store)].total)]
     having = {key[0] for key in keys if key[1] in _IMPLY_NODES or "node" in key[1]}
     return [store for store in stores if store in having]
 
@@ -81,13 +81,13 @@ class BatchWriter:
         values: pyg.Mappings = {store: {} for store in stores}
         slices: pyg.Mappings = {store: {} for store in stores}
         incs: pyg.Mappings = {store: {} for store in stores}
-        offsets = {key: torch.from_numpy(host_offsets(each)) for key, each in segments.items()}
+        offsets = {key: torch.from_numpy(host_offsets(rows)) for key, rows in segments.items()}
         zeros, counts = torch.from_numpy(np.zeros(count, np.int64)), {}
         for key, role, notes in self._entries:
             store, name, kind = key[0], key[1], role.kind
             if not kind.has_column:
-                values[store][name] = segments[own_set(store)].total
-                counts[store] = flat.lengths(own_set(store)).tolist()
+                values[store][name] = segments[store_set(store)].total
+                counts[store] = flat.lengths(store_set(store)).tolist()
                 continue
             if notes and count and kind.is_ragged:
                 value, cuts, inc = _collate_wrapped(flat, key, role)
@@ -106,8 +106,8 @@ class BatchWriter:
                 put(values[store], (f"{name}_batch", *key[2:]), rows.index)
                 put(values[store], (f"{name}_ptr", *key[2:]), rows.ptr)
         for store in self.numbered:
-            nodes = segments[own_set(store)]
-            values[store]["batch"], values[store]["ptr"] = owners_for_good(nodes), nodes.ptr
+            nodes = segments[store_set(store)]
+            values[store]["batch"], values[store]["ptr"] = uncached_index(nodes), nodes.ptr
         batch = pyg.build_batch(self.schema.data_class, values, count, slices, incs, counts)
         if self._declared:
             batch.__dict__["__cat_dim__"] = self._declared
@@ -167,7 +167,7 @@ def _collate_wrapped(flat: Flat, key: Key, role: Role) -> tuple[Any, Any, Any]:
 def split(packed: Packed, key: Key) -> Sequence[Any]:
     """Each graph's value of a field."""
     role, columns = packed.schema.roles[key], packed.columns
-    lengths = packed.lengths(role.set if role.kind.has_column else own_set(key[0]))
+    lengths = packed.lengths(role.set if role.kind.has_column else store_set(key[0]))
     return role.kind.split(columns.get(key), role.dim, lengths, columns.get((*key, NOTES)))
 
 
@@ -190,7 +190,10 @@ def to_graphs(packed: Packed) -> list[Any]:
             elif value is not None:
                 mapping[name] = value
     model = pyg.template(schema.data_class)
-    graphs = [pyg.build(schema.data_class, model, dict(zip(mappings, each))) for each in zip(*mappings.values())]
+    graphs = [
+        pyg.build(schema.data_class, model, dict(zip(mappings, graph_mappings)))
+        for graph_mappings in zip(*mappings.values())
+    ]
     if known := levels.levels_of(schema):
         for graph in graphs:
             graph.__dict__[levels.ATTRIBUTE] = known

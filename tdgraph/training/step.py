@@ -15,6 +15,7 @@ from torch_geometric.data.data import BaseData
 from tdgraph.batch import GraphBatch
 from tdgraph.graphed.model import CapturedForward
 from tdgraph.graphed.replayer import Replayer, check_mode
+from tdgraph.integrations import lightning
 from tdgraph.internals import pyg
 from tdgraph.internals.training import tree_map_only
 from tdgraph.training.update import Update
@@ -62,11 +63,7 @@ class TrainStep:
         check_mode(mode)
         if not isinstance(model, torch.nn.Module) or not callable(loss_fn) or not hasattr(optimizer, "param_groups"):
             raise TypeError("TrainStep takes a model, a loss function and an optimizer, in that order")
-        if any(base.__name__ == "LightningOptimizer" for base in type(optimizer).__mro__):
-            raise TypeError(
-                "TrainStep cannot step a Lightning optimizer, since Lightning would not synchronize the gradients. "
-                "Keep Lightning's loop, and call tdgraph.capture(model) instead."
-            )
+        lightning.check_optimizer(optimizer)
         if autocast not in (None, torch.bfloat16, torch.float16):
             raise ValueError(f"autocast must be torch.bfloat16, torch.float16 or None, not {autocast!r}")
         if max_grad_norm is not None and not max_grad_norm > 0:

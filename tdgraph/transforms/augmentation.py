@@ -9,7 +9,7 @@ from torch import Tensor
 from tdgraph.ops.coalesce import sort_pairs
 from tdgraph.ops.features import mask_columns
 from tdgraph.ops.segments import Segments, offsets_of, ranges, upload
-from tdgraph.packed.keys import Store, own_set
+from tdgraph.packed.keys import Store, store_set
 from tdgraph.packed.model import Packed
 from tdgraph.packed.unchecked import rebuild, take_rows
 from tdgraph.transforms.base import Builtin
@@ -37,7 +37,7 @@ class _Augmentation(Builtin):
     def __repr__(self) -> str:
         return f"{type(self).__name__}(p={self.p})"
 
-    def _stays(self, packed: Packed, *shape: int) -> Tensor:
+    def _keep_mask(self, packed: Packed, *shape: int) -> Tensor:
         return torch.rand(shape, device=packed.device) >= self.p
 
 
@@ -64,24 +64,24 @@ class DropEdges(_Augmentation):
     def _apply(self, packed: Packed) -> Packed:
         stores = _all_edge_stores(packed)
         totals = [packed.segments[edge_set(store)].total for store in stores]
-        stays = self._by_pairs(packed, stores) if self.force_undirected else self._stays(packed, sum(totals))
+        stays = self._by_pairs(packed, stores) if self.force_undirected else self._keep_mask(packed, sum(totals))
         return keep(packed, dict(zip(map(edge_set, stores), stays.split(totals))))
 
     def _by_pairs(self, packed: Packed, stores: list[Store]) -> Tensor:
         """Nodes are numbered through all their types, so that an edge meets its reverse of another type."""
-        sets = list(dict.fromkeys(each for store in stores for each in ends(packed, store)))
-        starts = offsets_of(np.array([packed.segments[each].total for each in sets])).tolist()
+        sets = list(dict.fromkeys(node_set for store in stores for node_set in ends(packed, store)))
+        starts = offsets_of(np.array([packed.segments[node_set].total for node_set in sets])).tolist()
         parts = [
             [
-                end + starts[sets.index(each)]
-                for each, end in zip(ends(packed, store), batch_index(packed, (store, "edge_index")))
+                end + starts[sets.index(node_set)]
+                for node_set, end in zip(ends(packed, store), batch_index(packed, (store, "edge_index")))
             ]
             for store in stores
         ]
         row, col = map(torch.cat, zip(*parts))
         order, ptr = sort_pairs(torch.stack([row.minimum(col), row.maximum(col)]), starts[-1], starts[-1])
         is_first = torch.zeros_like(order).index_fill_(0, ptr[1:-1], 1)
-        stays = self._stays(packed, len(ptr) - 1).index_select(0, is_first.cumsum(0))
+        stays = self._keep_mask(packed, len(ptr) - 1).index_select(0, is_first.cumsum(0))
         return torch.empty_like(stays).index_copy_(0, order, stays)
 
 
@@ -89,8 +89,8 @@ class DropNodes(_Augmentation):
     """Drops each node with the probability `p`, and its edges with it. A graph may lose all its nodes."""
 
     def _apply(self, packed: Packed) -> Packed:
-        sets = map(own_set, node_stores(packed))
-        return keep(packed, {key: self._stays(packed, packed.segments[key].total) for key in sets})
+        sets = map(store_set, node_stores(packed))
+        return keep(packed, {key: self._keep_mask(packed, packed.segments[key].total) for key in sets})
 
 
 class AddRandomEdges(_Augmentation):
@@ -150,8 +150,8 @@ class MaskFeatures(_Augmentation):
 
     def _apply(self, packed: Packed) -> Packed:
         columns = {}
-        for store in [each for each in node_stores(packed) if has(packed, (each, "x"))] or [X[0]]:
-            x = required(packed, (store, "x"), own_set(store))
-            stays = self._stays(packed, len(packed), *x.shape[1:])
-            columns[store, "x"] = mask_columns(x, stays, packed.segments[own_set(store)])
+        for store in [candidate for candidate in node_stores(packed) if has(packed, (candidate, "x"))] or [X[0]]:
+            x = required(packed, (store, "x"), store_set(store))
+            stays = self._keep_mask(packed, len(packed), *x.shape[1:])
+            columns[store, "x"] = mask_columns(x, stays, packed.segments[store_set(store)])
         return rebuild(packed, columns)

@@ -17,7 +17,7 @@ from tdgraph.batch import GraphBatch
 from tdgraph.packed import memory
 from tdgraph.packed.model import Packed
 from tdgraph.pyg.chains import PackedStep, steps_of, takes_batches
-from tdgraph.transforms.convert import is_single_data, noted_for_put, on_each_graph, on_graphs, pack_one, unpack_one
+from tdgraph.transforms.convert import is_single_data, on_each_graph, on_graphs, pack_one, record_for_put, unpack_one
 from tdgraph.transforms.errors import BadGraph, NoBatchedForm
 
 _PACKAGE = "tdgraph.transforms."
@@ -43,7 +43,7 @@ class BatchTransform(PackedStep, pyg.BaseTransform):  # type: ignore[misc]
     """
 
     def __call__(self, data: Any) -> Any:
-        return noted_for_put(self, data, on_graphs(data, self._forward))
+        return record_for_put(self, data, on_graphs(data, self._forward))
 
     def forward(self, batch: Any) -> Any:
         """A batch with the same number of graphs. `batch` is a copy, so it may be changed in any way."""
@@ -86,14 +86,14 @@ class Builtin(BatchTransform):
     def forward(self, data: Any) -> Any:
         return on_graphs(data, self._transform)
 
-    def _is_as_shipped(self) -> bool:
+    def _is_not_overridden(self) -> bool:
         return all(getattr(type(self), name).__module__.startswith(_PACKAGE) for name in ("forward", "__call__"))
 
     def _forward(self, packed: Packed) -> Packed:
         return self._transform(packed) if type(self).forward is Builtin.forward else super()._forward(packed)
 
     def _run(self, packed: Packed) -> Packed:
-        return self._transform(packed) if self._is_as_shipped() else super()._run(packed)
+        return self._transform(packed) if self._is_not_overridden() else super()._run(packed)
 
     def _transform(self, packed: Packed) -> Packed:
         for key in _SHIFTS if self._ignores_shifts else ():
@@ -118,31 +118,33 @@ class Replacement(Builtin):
     """The batched form of the PyG transform that is its next base class, whose arguments and `repr` it inherits.
 
     Attributes:
-        _pyg_is_right: PyG's gives the same on one graph, where it is faster than packing that graph.
+        _same_as_pyg: PyG's gives the same on one graph, where it is faster than packing that graph.
     """
 
-    _pyg_is_right = False
+    _same_as_pyg = False
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         """A subclass's own `__call__` was written for one graph."""
         super().__init_subclass__(**kwargs)
-        if (own := vars(cls).get("__call__")) is None or own.__module__ == __name__:
+        if (overridden := vars(cls).get("__call__")) is None or overridden.__module__ == __name__:
             return
 
-        @functools.wraps(own)
+        @functools.wraps(overridden)
         def call(self: Any, data: Any, *args: Any, **kwargs: Any) -> Any:
             if not isinstance(data, (Batch, GraphBatch)):
-                return own(self, data, *args, **kwargs)
-            return on_graphs(data, lambda packed: on_each_graph(packed, lambda each: own(self, each, *args, **kwargs)))
+                return overridden(self, data, *args, **kwargs)
+            return on_graphs(
+                data, lambda packed: on_each_graph(packed, lambda graph: overridden(self, graph, *args, **kwargs))
+            )
 
         cls.__call__ = call  # type: ignore[method-assign]
 
     def _takes_batches(self) -> bool:
-        return self._is_as_shipped()
+        return self._is_not_overridden()
 
     def __call__(self, data: Any) -> Any:
         if type(self).forward.__module__.startswith(_PACKAGE):
-            return noted_for_put(self, data, self.forward(data))
+            return record_for_put(self, data, self.forward(data))
         if not isinstance(data, (Batch, GraphBatch, Dataset)):  # a subclass's `forward` was written for one graph
             return self.forward(copy.copy(data))
         return on_graphs(data, lambda packed: on_each_graph(packed, self.forward))
@@ -150,7 +152,7 @@ class Replacement(Builtin):
     def forward(self, data: Any) -> Any:
         if not is_single_data(data):
             return on_graphs(data, self._transform)
-        if self._by_pyg_is_right(data):
+        if self._can_use_pyg(data):
             with contextlib.suppress(Exception):  # the batched form then names the cause
                 return self._by_pyg(data)
         try:
@@ -159,8 +161,8 @@ class Replacement(Builtin):
             return self._by_pyg(data)
         return unpack_one(self._transform(packed), data)
 
-    def _by_pyg_is_right(self, data: Any) -> bool:
-        return self._pyg_is_right and "edge_shift" not in data
+    def _can_use_pyg(self, data: Any) -> bool:
+        return self._same_as_pyg and "edge_shift" not in data
 
     def _by_pyg(self, data: BaseData) -> Any:
         return super(BatchTransform, self).forward(copy.copy(data))
@@ -187,7 +189,7 @@ class Compose(Replacement, pyg.Compose):  # type: ignore[misc]
         return on_graphs(data, self._transform)
 
     def _steps(self) -> list[Any] | None:
-        return self.transforms if self._is_as_shipped() else None
+        return self.transforms if self._is_not_overridden() else None
 
     def _transform(self, packed: Packed) -> Packed:
         return run_steps(packed, [step for part in self.transforms for step in steps_of(part)])

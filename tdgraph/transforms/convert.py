@@ -42,12 +42,12 @@ def on_graphs(data: Any, function: Callable[[Packed], Packed]) -> Any:
     if type(data) in (list, tuple):
         if all(map(is_single_data, data)):
             return type(data)(to_graphs(function(_pack(data, None))))
-        return type(data)(on_graphs(each, function) for each in data)
+        return type(data)(on_graphs(entry, function) for entry in data)
     packed, single = read_any(data, None)
     return GraphBatch._of(function(packed), single)
 
 
-def noted_for_put(transform: Any, given: Any, result: Any) -> Any:
+def record_for_put(transform: Any, given: Any, result: Any) -> Any:
     """`result`, once `put` knows that its new tensors, and values for the `graph_id` of `given`, may be reordered."""
     if isinstance(given, (BaseData, GraphBatch)) and (changes := put.row_changes(steps_of(transform))):
         before, after = _fields(given), _fields(result)

@@ -92,7 +92,7 @@ class AddLaplacianEigenvectorPE(Replacement, pyg.AddLaplacianEigenvectorPE):
         starts = packed.offsets(EDGE)[graphs]
         counts = packed.offsets(EDGE)[graphs + 1] - starts
         chosen, slots = (
-            upload(each, packed.device) for each in (ranges(starts, counts), np.arange(len(graphs)).repeat(counts))
+            upload(array, packed.device) for array in (ranges(starts, counts), np.arange(len(graphs)).repeat(counts))
         )
         row, col = take_rows(packed.columns[EDGE_INDEX], 1, chosen).long()
         matrices = torch.eye(size, dtype=weight.dtype, device=packed.device).repeat(len(graphs), 1, 1)
@@ -104,13 +104,13 @@ class AddLaplacianEigenvectorPE(Replacement, pyg.AddLaplacianEigenvectorPE):
         return vectors[:, :, 1 : self.k + 1].flatten(0, 1)
 
     def _sparse(self, packed: Packed, graph: int) -> Tensor:
-        own, size = (
+        edge_range, size = (
             slice(*packed.offsets(EDGE)[graph : graph + 2]),
             int(np.diff(packed.offsets(NODE)[graph : graph + 2])[0]),
         )
-        data = Data(edge_index=packed.columns[EDGE_INDEX][:, own].long().cpu(), num_nodes=size)
+        data = Data(edge_index=packed.columns[EDGE_INDEX][:, edge_range].long().cpu(), num_nodes=size)
         if EDGE_WEIGHT in packed.columns:
-            data.edge_weight = packed.columns[EDGE_WEIGHT][own].detach().cpu()
+            data.edge_weight = packed.columns[EDGE_WEIGHT][edge_range].detach().cpu()
         options = {"v0": torch.rand(size, device="cpu").numpy(), **self.kwargs}  # so that a seed repeats
         is_symmetric = self.is_undirected or is_undirected(data.edge_index, data.edge_weight, size)
         return pyg.AddLaplacianEigenvectorPE(self.k, "vectors", is_symmetric, **options)(data).vectors

@@ -6,7 +6,7 @@ import torch
 from torch_geometric import transforms as pyg
 
 from tdgraph.ops.features import normalize_rows
-from tdgraph.packed.keys import EDGE, NODE, field_name, own_set
+from tdgraph.packed.keys import EDGE, NODE, field_name, store_set
 from tdgraph.packed.kinds import ROWS
 from tdgraph.packed.model import Packed
 from tdgraph.packed.unchecked import rebuild
@@ -25,12 +25,12 @@ from tdgraph.transforms.fields import (
 class Constant(Replacement, pyg.Constant):
     """Appends `value` to each node's `x`."""
 
-    _pyg_is_right = True
+    _same_as_pyg = True
 
     def _apply(self, packed: Packed) -> Packed:
         for store in node_stores(packed):
             if self.node_types is None or store in self.node_types:
-                shape = packed.segments[own_set(store)].total, 1
+                shape = packed.segments[store_set(store)].total, 1
                 values = torch.full(shape, self.value, dtype=torch.float32, device=packed.device)
                 packed = with_columns(packed, (store, "x"), values, self.cat)
         return packed
@@ -39,7 +39,7 @@ class Constant(Replacement, pyg.Constant):
 class OneHotDegree(Replacement, pyg.OneHotDegree):
     """Appends each node's degree to `x`, as a one-hot vector."""
 
-    _pyg_is_right = True
+    _same_as_pyg = True
 
     def _apply(self, packed: Packed) -> Packed:
         nodes = packed.segments[NODE]
@@ -58,7 +58,7 @@ class OneHotDegree(Replacement, pyg.OneHotDegree):
 class LocalDegreeProfile(Replacement, pyg.LocalDegreeProfile):
     """Appends to `x` each node's degree, and the minimum, maximum, mean and deviation of its neighbours' degrees."""
 
-    _pyg_is_right = True
+    _same_as_pyg = True
 
     def _apply(self, packed: Packed) -> Packed:
         (row, col), count = edges(packed), packed.segments[NODE].total
@@ -70,7 +70,7 @@ class LocalDegreeProfile(Replacement, pyg.LocalDegreeProfile):
 class NormalizeFeatures(Replacement, pyg.NormalizeFeatures):
     """Subtracts each graph's minimum, and scales each row down to a sum of at most 1."""
 
-    _pyg_is_right = True
+    _same_as_pyg = True
 
     def _apply(self, packed: Packed) -> Packed:
         for key, role in packed.schema.roles.items():
@@ -90,7 +90,7 @@ class NormalizeFeatures(Replacement, pyg.NormalizeFeatures):
 class TargetIndegree(Replacement, pyg.TargetIndegree):
     """Appends the in-degree of each edge's target to `edge_attr`."""
 
-    _pyg_is_right = True
+    _same_as_pyg = True
 
     def _apply(self, packed: Packed) -> Packed:
         col = edges(packed)[1]

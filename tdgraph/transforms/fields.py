@@ -11,7 +11,7 @@ from torch import Tensor
 from tdgraph.ops import segment_broadcast, segment_reduce
 from tdgraph.ops.segments import upload
 from tdgraph.packed.indices import check_indices, shift, shift_pairs
-from tdgraph.packed.keys import EDGE, NODE, Key, SetKey, Store, field_name, own_set, set_name
+from tdgraph.packed.keys import EDGE, NODE, Key, SetKey, Store, field_name, set_name, store_set
 from tdgraph.packed.kinds import ROWS
 from tdgraph.packed.model import Packed, Role
 from tdgraph.packed.unchecked import rebuild
@@ -24,7 +24,7 @@ CELL, PBC, EDGE_SHIFT = ((None, name) for name in ("cell", "pbc", "edge_shift"))
 
 
 def has(packed: Packed, key: Key) -> bool:
-    return key in packed.columns or any(each[:2] == key for each in packed.columns)
+    return key in packed.columns or any(other[:2] == key for other in packed.columns)
 
 
 def optional(packed: Packed, key: Key, set_key: SetKey) -> Tensor | None:
@@ -63,9 +63,9 @@ def per_graph(packed: Packed, key: Key, shape: tuple[int, ...]) -> Tensor:
 
 def positions(packed: Packed, store: Store = None, widths: tuple[int, ...] = ()) -> Tensor:
     """`pos`: [N, D], where D is one of `widths` if any are given."""
-    pos = required(packed, (store, "pos"), own_set(store))
+    pos = required(packed, (store, "pos"), store_set(store))
     if widths and (pos.dim() != 2 or pos.shape[1] not in widths):
-        shape = [int(packed.lengths(own_set(store))[0]), *pos.shape[1:]]
+        shape = [int(packed.lengths(store_set(store))[0]), *pos.shape[1:]]
         raise BadGraph(f"'pos' of {{graph}} has the shape {shape}, and needs {' or '.join(map(str, widths))} columns")
     if pos.dim() != 2:
         raise NoBatchedForm("'pos' must have two dimensions")
@@ -113,7 +113,7 @@ def batch_index(packed: Packed, key: Key) -> Tensor:
 
 def local_edges(packed: Packed, store: Store = None) -> Tensor:
     """[2, E], counting within each graph, for edges among the nodes of one type. Its values are not checked."""
-    nodes = NODE if store is None else own_set(store[0])
+    nodes = NODE if store is None else store_set(store[0])
     if ends(packed, store) != (nodes, nodes):
         raise NoBatchedForm(f"{field_name((store, 'edge_index'))} must point to the {set_name(nodes)}")
     return packed.columns[store, "edge_index"]
@@ -146,7 +146,7 @@ def with_field(packed: Packed, key: Key, values: Tensor, set_key: SetKey) -> Pac
 
 def with_columns(packed: Packed, key: Key, values: Tensor, cat: bool = True, cast: bool = True) -> Packed:
     """`values` [rows, F] after the columns of `x` or `edge_attr`, in its type if `cast`; or in its place."""
-    set_key = EDGE if key == EDGE_ATTR else own_set(key[0])
+    set_key = EDGE if key == EDGE_ATTR else store_set(key[0])
     if cat and (old := optional(packed, key, set_key)) is not None:
         values = torch.cat([old[:, None] if old.dim() == 1 else old, values.to(old.dtype) if cast else values], -1)
     return with_field(packed, key, values, set_key)

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch_geometric import transforms as pyg
 
 from tdgraph.ops.periodic import edge_vectors
-from tdgraph.packed.keys import EDGE, NODE, SetKey, own_set
+from tdgraph.packed.keys import EDGE, NODE, SetKey, store_set
 from tdgraph.packed.model import Packed
 from tdgraph.packed.unchecked import rebuild
 from tdgraph.transforms.base import Replacement
@@ -55,8 +55,8 @@ class _Linear(MovesPositions, Replacement):
         super().__init__(*args, **kwargs)
         self._list(vectors, tensors, invariant)
 
-    def _by_pyg_is_right(self, data: Any) -> bool:
-        return self._pyg_is_right and all(self._moves_only_pos(store) for store in data.stores)
+    def _can_use_pyg(self, data: Any) -> bool:
+        return self._same_as_pyg and all(self._moves_only_pos(store) for store in data.stores)
 
     def _by_pyg(self, data: Any) -> Any:
         for store in data.stores:
@@ -80,19 +80,19 @@ def _uniform(packed: Packed, low: float, high: float) -> Tensor:
 class Center(Replacement, pyg.Center):
     """Moves the mean of each graph's `pos` to the origin."""
 
-    _pyg_is_right = True
+    _same_as_pyg = True
 
     def _apply(self, packed: Packed) -> Packed:
         stores = [store for store in node_stores(packed) if has(packed, (store, "pos"))]
         return rebuild(
-            packed, {(each, "pos"): _centred(packed, positions(packed, each), own_set(each)) for each in stores}
+            packed, {(store, "pos"): _centred(packed, positions(packed, store), store_set(store)) for store in stores}
         )
 
 
 class NormalizeScale(_Linear, pyg.NormalizeScale):
     """Centres each graph's `pos`, and scales it into (-1, 1)."""
 
-    _pyg_is_right = _only_scales = True
+    _same_as_pyg = _only_scales = True
 
     def _apply(self, packed: Packed) -> Packed:
         pos = _centred(packed, positions(packed))
@@ -138,7 +138,7 @@ def _along_edges(packed: Packed, pos: Tensor) -> Tensor:
 class Distance(Replacement, pyg.Distance):
     """Appends each edge's length to `edge_attr`, by default as a share of its graph's longest."""
 
-    _pyg_is_right = True
+    _same_as_pyg = True
 
     def _apply(self, packed: Packed) -> Packed:
         values = torch.linalg.vector_norm(_along_edges(packed, positions(packed)), dim=1, keepdim=True)
@@ -151,7 +151,7 @@ class Distance(Replacement, pyg.Distance):
 class Cartesian(Replacement, pyg.Cartesian):
     """Appends each edge's source less its target to `edge_attr`, by default scaled into [0, 1] in each graph."""
 
-    _pyg_is_right = True
+    _same_as_pyg = True
 
     def _apply(self, packed: Packed) -> Packed:
         pos, (low, high) = required(packed, POS, NODE), self.interval
@@ -166,7 +166,7 @@ class Cartesian(Replacement, pyg.Cartesian):
 class Polar(Replacement, pyg.Polar):
     """Appends each edge's length and angle in the plane to `edge_attr`."""
 
-    _pyg_is_right = True
+    _same_as_pyg = True
 
     def _apply(self, packed: Packed) -> Packed:
         vectors = _along_edges(packed, positions(packed, widths=(2,)))
@@ -202,7 +202,7 @@ class RandomRotate(_Linear, pyg.RandomRotate):
 class RandomJitter(Replacement, pyg.RandomJitter):
     """Moves each node by at most `translate` along each axis."""
 
-    _pyg_is_right = True
+    _same_as_pyg = True
 
     def _apply(self, packed: Packed) -> Packed:
         is_number = isinstance(self.translate, (int, float))
@@ -235,7 +235,7 @@ class RandomScale(_Linear, pyg.RandomScale):
 class RandomShear(_Linear, pyg.RandomShear):
     """Shears each graph's `pos` by factors of its own, of at most `shear`."""
 
-    _pyg_is_right = True
+    _same_as_pyg = True
 
     def _apply(self, packed: Packed) -> Packed:
         pos = floating(positions(packed))
@@ -248,7 +248,7 @@ class RandomShear(_Linear, pyg.RandomShear):
 class LinearTransformation(_Linear, pyg.LinearTransformation):
     """Multiplies each position by `matrix`."""
 
-    _pyg_is_right = True
+    _same_as_pyg = True
 
     def _apply(self, packed: Packed) -> Packed:
         stores = [store for store in node_stores(packed) if has(packed, (store, "pos"))]

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from tdgraph.ops import segment_broadcast
 from tdgraph.ops.segments import Segments
-from tdgraph.packed.keys import GRAPH, Key, field_name, own_set, steps
+from tdgraph.packed.keys import GRAPH, Key, field_name, steps, store_set
 from tdgraph.packed.kinds import OBJECTS
 from tdgraph.packed.model import Packed
 from tdgraph.packed.roles import USUAL_LEVELS, same
@@ -237,7 +237,7 @@ def _python_numbers(value: Any) -> tuple[tuple[int, ...], bool]:
 
 def _nodes(packed: Packed, key: Key) -> np.ndarray:
     """[B]: the sizes of the nodes of the field's type, or zeros."""
-    known = (set_key := own_set(key[0])) in packed.segments
+    known = (set_key := store_set(key[0])) in packed.segments
     return packed.lengths(set_key) if known else np.zeros(len(packed), np.int64)
 
 

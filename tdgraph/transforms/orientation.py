@@ -40,7 +40,7 @@ class RandomOrientation(MovesPositions, Builtin):
 
     def __repr__(self) -> str:
         lists = {"vectors": self.vectors, "tensors": self.tensors, "invariant": self.invariant}
-        return f"{type(self).__name__}({', '.join(f'{name}={list(each)}' for name, each in lists.items() if each)})"
+        return f"{type(self).__name__}({', '.join(f'{name}={list(names)}' for name, names in lists.items() if names)})"
 
     def _apply(self, packed: Packed) -> Packed:
         is_double = any(column.dtype is torch.float64 for column in packed.columns.values())

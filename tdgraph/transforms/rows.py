@@ -18,7 +18,7 @@ from tdgraph.packed.keys import EDGE, GRAPH, NODE, NOTES, Key, SetKey, Store, fi
 from tdgraph.packed.model import Packed, Role
 from tdgraph.packed.roles import same
 from tdgraph.packed.subgraph import check_change, keep_rows, renumber
-from tdgraph.packed.unchecked import rebuild, take_rows, tidy
+from tdgraph.packed.unchecked import normalize_sets, rebuild, take_rows
 from tdgraph.transforms.fields import EDGE_INDEX, batch_index, edge_set, ends
 
 _REDUCTIONS = {"add": "sum", "mul": "prod", "amax": "max", "amin": "min"}
@@ -51,7 +51,7 @@ def members(packed: Packed, set_key: SetKey) -> dict[Key, Role]:
     return {key: role for key, role in packed.schema.roles.items() if role.set == set_key and role.kind.is_tensor}
 
 
-def followers(packed: Packed, set_key: SetKey) -> list[Key]:
+def indices_into(packed: Packed, set_key: SetKey) -> list[Key]:
     """The indices into a set."""
     return [key for key, role in packed.schema.roles.items() if set_key in role.points_to]
 
@@ -87,7 +87,7 @@ def append_rows(
             new = new if copied is None else take_rows(torch.cat([column, new], role.dim), role.dim, copied)
         columns[key] = append_to_segments(column, new, role.dim, old, added)
     result = rebuild(packed, columns, {set_key: old + added})
-    return tidy(result, packed) if set_key[0] == "node" else result
+    return normalize_sets(result, packed) if set_key[0] == "node" else result
 
 
 def move_rows(
@@ -105,7 +105,7 @@ def move_rows(
     """
     packed, columns = _check(packed, {set_key}, sources if same(offsets, packed.offsets(set_key)) else None), {}
     ids = _ids(packed, [set_key])
-    if indices := [key for key in followers(packed, set_key) if key not in ids]:
+    if indices := [key for key in indices_into(packed, set_key) if key not in ids]:
         tables = {set_key: places()}
         columns = {key: renumber(packed, key, tables)[0] for key in indices}
         for key in named_indices(packed):
@@ -145,7 +145,7 @@ def merge_edges(packed: Packed, store: Store, names: Collection[str] | None, red
 
 def append_edges(packed: Packed, store: Store, index: Tensor) -> Packed:
     """More edges, with zeros in their fields. `index` counts through the batch, and is grouped by graph."""
-    sources, targets = (packed.segments[each] for each in ends(packed, store))
+    sources, targets = (packed.segments[node_set] for node_set in ends(packed, store))
     graph = sources.index.index_select(0, index[0])
     local = index - torch.stack([sources.ptr.index_select(0, graph), targets.ptr.index_select(0, graph)])
     counts = graph.bincount(minlength=len(packed)).cpu().numpy()
@@ -156,7 +156,7 @@ def replace_edges(packed: Packed, index: Tensor) -> Packed:
     """Other edges, grouped by graph and counting through the batch. The fields of the old ones go with them."""
     nodes, roles = packed.segments[NODE], packed.schema.roles
     packed = packed.updated(without=[key for key in roles if key[0] is None and key[1] in _OF_OLD_EDGES])
-    if followers(packed, EDGE):
+    if indices_into(packed, EDGE):
         packed = keep(packed, {EDGE: index.new_zeros(packed.segments[EDGE].total, dtype=torch.bool)})
     packed = _check(packed, {EDGE})
     old = [part for key in members(packed, EDGE) if key != EDGE_INDEX for part in (key, (*key, NOTES))]

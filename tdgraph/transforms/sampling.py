@@ -12,11 +12,11 @@ from tdgraph.ops.segments import Segments, offsets_of, ranges, upload
 from tdgraph.ops.surface import choose_faces, points_in_faces, sides
 from tdgraph.packed.keys import NODE, NOTES
 from tdgraph.packed.model import Packed
-from tdgraph.packed.unchecked import rebuild, take_rows, tidy
+from tdgraph.packed.unchecked import normalize_sets, rebuild, take_rows
 from tdgraph.transforms.base import Replacement
 from tdgraph.transforms.errors import BadGraph
 from tdgraph.transforms.fields import FACE, POS, faces, first_graph, floating, positions, with_field
-from tdgraph.transforms.rows import append_rows, followers, keep, members, move_rows, shuffle_within
+from tdgraph.transforms.rows import append_rows, indices_into, keep, members, move_rows, shuffle_within
 
 
 class SamplePoints(Replacement, pyg.SamplePoints):
@@ -48,8 +48,8 @@ class SamplePoints(Replacement, pyg.SamplePoints):
             np.full(len(packed), self.num),
         )
         others = {key: role for key, role in members(rest, NODE).items() if key != POS and not role.points_to}
-        if not followers(rest, NODE) and len(members(rest, NODE)) == 1:
-            return tidy(rebuild(rest, given, {NODE: offsets_of(counts)}), packed)
+        if not indices_into(rest, NODE) and len(members(rest, NODE)) == 1:
+            return normalize_sets(rebuild(rest, given, {NODE: offsets_of(counts)}), packed)
         nearest = corners.gather(0, torch.cat([1 - shares.sum(0, keepdim=True), shares]).T.argmax(1)[None])[0]
         given |= {key: take_rows(rest.columns[key], role.dim, nearest) for key, role in others.items()}
         nothing = points.new_zeros(packed.segments[NODE].total, dtype=torch.bool)
@@ -70,7 +70,7 @@ class FixedPoints(Replacement, pyg.FixedPoints):
             chosen = (draws % nodes.lengths[:, None] + nodes.ptr[:-1, None]).flatten()
         else:
             chosen = self._without_replacement(packed, counts)
-        if followers(packed, NODE):
+        if indices_into(packed, NODE):
             mask = torch.zeros(nodes.total, dtype=torch.bool, device=packed.device).index_fill_(0, chosen, True)
             packed, chosen = keep(packed, {NODE: mask}), (mask.cumsum(0) - 1)[chosen]
         offsets = offsets_of(counts)
@@ -81,7 +81,7 @@ class FixedPoints(Replacement, pyg.FixedPoints):
                 0, chosen, Segments(offsets, packed.device).position, "amin", include_self=False
             )
 
-        return tidy(move_rows(packed, NODE, offsets, chosen, places), packed)
+        return normalize_sets(move_rows(packed, NODE, offsets, chosen, places), packed)
 
     def _without_replacement(self, packed: Packed, counts: np.ndarray) -> Tensor:
         """The first `counts` nodes of as many shuffles of each graph as it takes."""

@@ -15,10 +15,10 @@ from torch_geometric.utils.loop import compute_loop_attr
 from tdgraph.kernels.memory import zeros
 from tdgraph.ops.coalesce import sort_pairs
 from tdgraph.ops.segments import upload
-from tdgraph.packed.keys import EDGE, NODE, NOTES, Store, own_set
+from tdgraph.packed.keys import EDGE, NODE, NOTES, Store, store_set
 from tdgraph.packed.kinds import FIELD_NOTES, objects
 from tdgraph.packed.model import Packed, Role
-from tdgraph.packed.unchecked import REAL_NODES, rebuild, take_rows, tidy
+from tdgraph.packed.unchecked import REAL_NODES, normalize_sets, rebuild, take_rows
 from tdgraph.transforms.base import Replacement
 from tdgraph.transforms.errors import BadGraph, NoBatchedForm
 from tdgraph.transforms.fields import (
@@ -52,7 +52,7 @@ def _stores_of_one_node_type(packed: Packed) -> list[Store]:
 
 def _add_loops(packed: Packed, store: Store, name: str, fill_value: Any, replace: bool) -> Packed:
     """A loop for each node. With `replace`, it takes the place and the values of the node's last old loop."""
-    index, set_key, nodes_key = local_edges(packed, store), edge_set(store), own_set(store and store[0])
+    index, set_key, nodes_key = local_edges(packed, store), edge_set(store), store_set(store and store[0])
     nodes, copied = packed.segments[nodes_key], None
     given = {(store, "edge_index"): nodes.position.expand(2, -1)}
     if replace and (is_loop := index[0] == index[1]).any():
@@ -139,7 +139,7 @@ def _with_reverse_type(packed: Packed, store: Store) -> Packed:
             column = packed.columns[key]
         roles[(reverse, *key[1:])] = role._replace(set=edge_set(reverse), alternatives=())
         columns[(reverse, *key[1:])] = column
-    stale = [each for key in members(packed, edge_set(reverse)) for each in (key, (*key, NOTES))]
+    stale = [leaf for key in members(packed, edge_set(reverse)) for leaf in (key, (*key, NOTES))]
     schema = packed.updated(without=stale).schema
     schema = dataclasses.replace(schema, stores=tuple(dict.fromkeys((*schema.stores, reverse))))
     rest = Packed(schema, packed.segments, {key: packed.columns[key] for key in packed.columns if key not in stale})
@@ -161,7 +161,7 @@ class RemoveIsolatedNodes(Replacement, pyg.RemoveIsolatedNodes):
     """Removes the nodes that no edge touches."""
 
     def _apply(self, packed: Packed) -> Packed:
-        sets = map(own_set, node_stores(packed))
+        sets = map(store_set, node_stores(packed))
         masks = {key: torch.zeros(packed.segments[key].total, dtype=torch.bool, device=packed.device) for key in sets}
         for store in edge_stores(packed) if packed.schema.heterogeneous else [None]:
             if not masks.keys() >= set(pair := ends(packed, store)):
@@ -247,7 +247,7 @@ class FaceToEdge(Replacement, pyg.FaceToEdge):
         index = torch.stack([corners[[*one, *other]].flatten(), corners[[*other, *one]].flatten()])
         order, ptr = sort_pairs(index, count, count)
         before, packed = packed, replace_edges(packed, take_rows(index, 1, order.index_select(0, ptr[:-1])))
-        return tidy(packed.updated(without=[FACE, (*FACE, NOTES)]), before) if self.remove_faces else packed
+        return normalize_sets(packed.updated(without=[FACE, (*FACE, NOTES)]), before) if self.remove_faces else packed
 
 
 class ToDense(Replacement, pyg.ToDense):

@@ -457,3 +457,8 @@ def test_a_stream_that_reuses_its_memory(workers):
 
     batches = DataLoader(Reusing(), 5, num_workers=workers)
     assert torch.cat([batch.x[::2, 0] for batch in batches]).tolist() == list(range(50))
+
+
+def test_pyg_s_collate_says_what_to_pass():
+    with pytest.raises(TypeError, match="to_data_list"):
+        Batch.from_data_list(list(collate([A(), B()])))

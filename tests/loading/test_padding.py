@@ -54,12 +54,12 @@ def test_sizes_that_do_not_fit(sizes, message):
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("source", [InMemory, list])
 def test_the_loader_pads_as_a_batch_does(kind, source, every_gather):
-    dataset, sizes = source(sample(kind)), {"nodes": 50, "edges": 40, "graphs": 7}
+    dataset, sizes = source(sample(kind, 6)), {"nodes": 50, "edges": 40, "graphs": 7}
+    expected = [batch.pad_to(**sizes) for batch in collate(dataset).split(4)]
+    assert all(batch.validate() for batch in expected)
     for output in ("pyg", "graph_batch"):
-        for at, batch in enumerate(DataLoader(dataset, 4, pad_to=sizes, output=output)):
-            expected = collate(dataset)[4 * at : 4 * at + 4].pad_to(**sizes)
-            assert expected.validate()
-            assert_same(batch if output == "pyg" else batch.to_pyg(), expected.to_pyg())
+        for batch, padded in zip(DataLoader(dataset, 4, pad_to=sizes, output=output), expected, strict=True):
+            assert_same(batch if output == "pyg" else batch.to_pyg(), padded.to_pyg())
 
 
 def test_heterogeneous_sizes():

@@ -7,7 +7,6 @@ import signal
 import subprocess
 import sys
 import threading
-import time
 from pathlib import Path
 
 import pytest
@@ -104,29 +103,33 @@ def test_an_error_arrives_with_its_cause():
         list(DataLoader(InMemory(molecules(), failing), 4, num_workers=1))
 
 
+# One interpreter forks a training process for each way to interrupt, since importing takes far longer than the test.
 SCRIPT = """
-import itertools, multiprocessing, signal
+import itertools, multiprocessing, os, signal, time
 from tdgraph import DataLoader
 from tests.graphs import InMemory, molecules
 signal.signal(signal.SIGINT, signal.default_int_handler)
-endless = itertools.repeat([0, 1, 2])
-for step, batch in enumerate(DataLoader(InMemory(molecules()), batch_sampler=endless, num_workers=2)):
-    if step == 5:
-        print(*(child.pid for child in multiprocessing.active_children()), flush=True)
+for send in (os.kill, os.killpg):
+    reader, writer = os.pipe()
+    if not (main := os.fork()):
+        os.setsid()
+        signal.alarm(120)
+        endless = itertools.repeat([0, 1, 2])
+        for step, batch in enumerate(DataLoader(InMemory(molecules()), batch_sampler=endless, num_workers=2)):
+            if step == 5:
+                os.write(writer, " ".join(str(child.pid) for child in multiprocessing.active_children()).encode())
+    os.close(writer)
+    workers = os.read(reader, 100).decode().split()
+    time.sleep(0.1)
+    send(main, signal.SIGINT)
+    status = os.waitstatus_to_exitcode(os.waitpid(main, 0)[1])
+    print(status, len(workers), [pid for pid in workers if os.path.exists(f"/proc/{pid}")], flush=True)
 """
 
 
-@pytest.mark.parametrize("send", [os.kill, os.killpg])
-def test_ctrl_c_leaves_no_process(send):
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    root = Path(__file__).parents[2]
-    with subprocess.Popen([sys.executable, "-c", SCRIPT], cwd=root, start_new_session=True, **pipes) as main:
-        try:
-            workers = main.stdout.readline().split()
-            time.sleep(0.1)
-            send(main.pid, signal.SIGINT)
-            errors = main.communicate(timeout=60)[1]
-        finally:
-            main.kill()
-    assert "KeyboardInterrupt" in errors and len(workers) == 2
-    assert not [pid for pid in workers if Path(f"/proc/{pid}").exists()]
+def test_ctrl_c_leaves_no_process():
+    result = subprocess.run(
+        [sys.executable, "-c", SCRIPT], cwd=Path(__file__).parents[2], capture_output=True, text=True
+    )
+    assert result.stdout.splitlines() == [f"{-signal.SIGINT} 2 []"] * 2, result.stderr
+    assert result.stderr.count("KeyboardInterrupt") >= 2

@@ -17,10 +17,11 @@ from tdgraph.packed import put
 from tdgraph.pyg.chains import steps_of
 
 
-class Served:
+class ActiveTransforms:
     """Tells `put` of the transforms of a loader's pass, which counts as running while this object lives."""
 
-    def __init__(self, loader: Any, dataset: Any, collate_fn: Any) -> None:
+    def __init__(self, loader: Any) -> None:
+        dataset, collate_fn = loader.dataset, loader.collate_fn
         steps = steps_of(loader.batch_transform) + [collate_fn] * (collate_fn not in (loader._collater, collate))
         last, self.changes = list(map(put.Change.of, steps)), list[put.Change]()
         for part in unwrapped(dataset):
