@@ -1,11 +1,14 @@
 site_name: tdgraph
 theme: readthedocs
+exclude_docs: |
+  *.py
+  __pycache__/
 nav:
   - Tour: index.md
   - Moving from PyG and torch-scatter: migration.md
+  - Training with CUDA graphs: training.md
   - Transforms: transforms.md
   - Fused layers: layers.md
-  - Training with CUDA graphs: training.md
   - Your own files: files.md
   - Data sets: datasets.md
   - Neighbour search: neighbors.md
