@@ -1,5 +1,6 @@
 """The README and the manual: their code runs, and the reference agrees with the package."""
 
+import ast
 import doctest
 import inspect
 import re
@@ -10,11 +11,17 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
+import torch_geometric
+from torch_geometric.datasets import FakeDataset
 
 import tdgraph
+from docs.make_api import read_package
 from tdgraph.batch.inherited import SAFE
 
 ROOT = Path(__file__).parents[1]
+REFERENCE = ROOT / "docs/api.md"  # tests/test_docstrings.py runs its examples, each on its own
+GUIDE = "contributing.md"  # its `py` blocks are lines to add to a source file, and cannot run alone
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
@@ -33,24 +40,40 @@ def arguments_of(command):
 
 
 # The tests are running already, and pip would change their environment.
-RUNS = [
-    each for each in dict.fromkeys(map(arguments_of, COMMANDS)) if each[:2] not in (("-m", "pytest"), ("-m", "pip"))
-]
+RUNS = [run for run in dict.fromkeys(map(arguments_of, COMMANDS)) if run[:2] not in (("-m", "pytest"), ("-m", "pip"))]
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if blocks(page) and page != REFERENCE], ids=lambda page: page.name
+)
 def test_python_blocks(page, tmp_path, monkeypatch):
     """The blocks of a page run in order, and share their names."""
     monkeypatch.chdir(tmp_path)
     names = {"__name__": "page"}
     for kind, code in blocks(page):
-        assert kind in ("python", "pycon", "sh")
+        assert kind in ("python", "pycon", "sh") or (kind, page.name) in (("diff", "README.md"), ("py", GUIDE))
         if kind == "python":
             exec(compile(code, page.name, "exec"), names)
+        elif kind == "py":
+            ast.parse(code)
         elif kind == "pycon":
             session = doctest.DocTestParser().get_doctest(code, names, page.name, None, 0)
             assert not doctest.DocTestRunner(optionflags=doctest.ELLIPSIS).run(session, clear_globs=False).failed
             names = session.globs
+
+
+def test_the_two_lines_of_the_readme_keep_the_results():
+    (diff,) = (code for kind, code in blocks(PAGES[0]) if kind == "diff")
+    dataset, loaders, outputs = FakeDataset(130, avg_num_nodes=5, num_channels=4), [], []
+    for side in "-+":
+        torch.manual_seed(0)
+        names = {"torch_geometric": torch_geometric, "tdgraph": tdgraph, "dataset": dataset, "device": "cpu"}
+        names["Model"] = lambda: torch_geometric.nn.GCN(4, 8, num_layers=2)
+        exec("\n".join(line[1:] for line in diff.splitlines() if line[0] == side), names)
+        loaders.append(type(names["loader"]))
+        outputs.append([names["model"](batch.x, batch.edge_index) for batch in names["loader"]])
+    assert loaders == [torch_geometric.loader.DataLoader, tdgraph.DataLoader]
+    torch.testing.assert_close(*outputs)
 
 
 @pytest.mark.parametrize("arguments", RUNS, ids=" ".join)
@@ -64,9 +87,9 @@ def test_shell_blocks(arguments, tmp_path):
 
 
 def test_plain_commands_suit_every_shell_and_install_what_they_need():
-    plain = [each for each in COMMANDS if each.startswith("python ")]
+    plain = [command for command in COMMANDS if command.startswith("python ")]
     # cmd has no single quotes and no `#` comments, and zsh expands brackets that are not quoted.
-    assert plain and all(re.fullmatch(r'python( [\w./=-]+| "[\w.,\[\]]+")+', each) for each in plain)
+    assert plain and all(re.fullmatch(r'python( [\w./=-]+| "[\w.,\[\]]+")+', command) for command in plain)
     extras = re.findall(r"^(\w+) = \[", PROJECT.split("[project.optional-dependencies]")[1].split("\n[")[0], re.M)
     needs, installed = {("examples/train.py",): "examples", ("-m", "pytest"): "test"}, set()
     for arguments in map(arguments_of, plain):
@@ -94,45 +117,47 @@ def test_links_of_the_readme():
     assert set(PAGES[1:]) <= {ROOT / target for target in targets}
 
 
+def test_the_reference_is_up_to_date(tmp_path):
+    """In a new process, since PyG changes a layer's class when it first builds that layer."""
+    subprocess.run([sys.executable, ROOT / "docs/make_api.py", tmp_path / "api.md"], check=True)
+    is_current = (tmp_path / "api.md").read_text(encoding="utf-8") == REFERENCE.read_text(encoding="utf-8")
+    assert is_current, "docs/api.md differs from the docstrings. Regenerate it: ./run docs/make_api.py"
+
+
 def public():
-    """Each public function, class and method, by name."""
-    found = [
-        (name, getattr(module, name))
-        for module in (tdgraph, tdgraph.ops, tdgraph.nn, tdgraph.neighbors, tdgraph.scatter)
-        for name in module.__all__
-        if not inspect.ismodule(getattr(module, name))
-    ]
-    for cls in (
-        tdgraph.DataLoader,
-        tdgraph.BudgetSampler,
-        tdgraph.DatasetWriter,
-        tdgraph.Segments,
-        tdgraph.GraphDataset,
-        tdgraph.TrainStep,
-    ):
-        found += [(name, getattr(cls, name)) for name in vars(cls) if name[0] != "_"]
-    batch = tdgraph.GraphBatch.from_packed([0, 1])
-    own = [name for name in tdgraph.GraphBatch._own_names if name[0] != "_" and name not in SAFE]
-    return found + [(name, getattr(batch, name)) for name in own]
+    """Each public function, class and method, by its name in the reference."""
+    found = {}
+    for name in tdgraph.__all__:
+        value = getattr(tdgraph, name)
+        if inspect.ismodule(value):
+            found.update({f"tdgraph.{name}.{member}": getattr(value, member) for member in value.__all__})
+            continue
+        found[name] = value
+        if inspect.isclass(value):
+            members = value._own_names - SAFE if value is tdgraph.GraphBatch else vars(value)
+            methods = [member for member in members if member[0] != "_"]
+            found.update({f"{name}.{member}": inspect.getattr_static(value, member) for member in methods})
+    found = {name: getattr(value, "__func__", value) for name, value in found.items()}
+    return {
+        name: value
+        for name, value in found.items()
+        if isinstance(value, property) or (callable(value) and value.__module__.startswith("tdgraph"))
+    }
 
 
-def test_reference_has_every_name_with_its_arguments():
-    quoted = re.findall(
-        r"`(?:GraphBatch\.|GraphDataset\.)?(\w+)(\(.*?\))?`", (ROOT / "docs/api.md").read_text(encoding="utf-8")
-    )
-    objects = {}
-    for name, each in public():
-        objects.setdefault(name, []).append(each)
-    assert not objects.keys() - {name for name, _ in quoted}
-    for name, arguments in quoted:
-        if arguments and name in objects:
-            shown = described(eval(f"lambda {arguments[1:-1]}: None"))
-            assert shown in [described(each) for each in objects[name]], name
+def test_the_reference_has_every_name_with_its_arguments():
+    entries = {entry.name: entry for section in read_package().values() for entry in section.walk()}
+    assert not [name for name in public() if name not in entries or not entries[name].docstring]
+    assert len({entry.anchor for entry in entries.values()}) == len(entries)
+    for name, value in public().items():
+        if inspect.isfunction(value):
+            assert described(eval(f"lambda {entries[name].arguments[1:-1]}: None")) == described(value), name
 
 
 def described(function):
     parameters = inspect.signature(function).parameters.values()
-    return [(each.name, each.kind, each.default) for each in parameters if each.name != "self"]
+    named = [parameter for parameter in parameters if parameter.name not in ("self", "cls")]
+    return [(parameter.name, parameter.kind, parameter.default) for parameter in named]
 
 
 def test_the_page_of_transforms_has_each_one():
