@@ -55,7 +55,7 @@ class Uneven:
         return 6
 
     def __iter__(self):
-        return (each.tolist() for each in torch.randperm(22).split([1, 5, 2, 7, 3, 4]))
+        return (batch.tolist() for batch in torch.randperm(22).split([1, 5, 2, 7, 3, 4]))
 
 
 ORDERS = {

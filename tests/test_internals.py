@@ -38,7 +38,7 @@ def test_torch_tells_of_transforms_and_tracers():
     x = torch.ones(2, requires_grad=True)
     x.register_hook(look)
     torch.autograd.grad(x * 2, x, torch.eye(2), is_grads_batched=True)
-    assert [each.index(True) if any(each) else None for each in seen] == [None, 0, 0, 1, 1, 2]
+    assert [flags.index(True) if any(flags) else None for flags in seen] == [None, 0, 0, 1, 1, 2]
 
 
 def test_torch_counts_writes_through_views():

@@ -161,13 +161,16 @@ def test_a_checkpoint_resumes(release, order, workers, stop):
 
 def breaks(then, now):
     """Why a call that fitted the function `then` may fail or mean something else with `now`."""
-    old, new = (inspect.signature(each).parameters for each in (then, now))
-    kinds, places = {each.kind for each in new.values()}, list(new)
+    old, new = (inspect.signature(function).parameters for function in (then, now))
+    kinds, places = {parameter.kind for parameter in new.values()}, list(new)
     for place, (name, was) in enumerate(old.items()):
         if was.kind in (was.VAR_POSITIONAL, was.VAR_KEYWORD):
             if was.kind not in kinds:
                 yield f"{was} is gone"
-            elif was.kind == was.VAR_POSITIONAL and [each.kind for each in new.values()].index(was.kind) != place:
+            elif (
+                was.kind == was.VAR_POSITIONAL
+                and [parameter.kind for parameter in new.values()].index(was.kind) != place
+            ):
                 yield f"{was} has moved"
         elif name not in new:
             yield f"{name} is gone"
@@ -179,8 +182,12 @@ def breaks(then, now):
             yield f"{name} is now required"
         elif was.default not in (was.empty, ...) and repr(new[name].default) != repr(was.default):
             yield f"{name} has another default"
-    for name, each in new.items():
-        if name not in old and each.default is each.empty and each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD):
+    for name, parameter in new.items():
+        if (
+            name not in old
+            and parameter.default is parameter.empty
+            and parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
+        ):
             yield f"{name} is new and required"
 
 

@@ -43,22 +43,29 @@ def declared(node):
 
 
 def parameters(function):
-    return [(each.name, each.kind, each.default) for each in inspect.signature(function).parameters.values()]
+    return [
+        (parameter.name, parameter.kind, parameter.default)
+        for parameter in inspect.signature(function).parameters.values()
+    ]
 
 
 def test_the_stub_has_the_names_of_the_class_and_no_others():
-    own = {name for name in GraphBatch._own_names if name.endswith("__") and callable(getattr(GraphBatch, name))}
-    assert (own - UNDECLARED) | public(GraphBatch._own_names) | DOCUMENTED | DYNAMIC == NAMES
+    special = {name for name in GraphBatch._own_names if name.endswith("__") and callable(getattr(GraphBatch, name))}
+    assert (special - UNDECLARED) | public(GraphBatch._own_names) | DOCUMENTED | DYNAMIC == NAMES
 
 
 @pytest.mark.parametrize("node", [node for node in FUNCTIONS if node.name not in DYNAMIC], ids=lambda node: node.name)
 def test_signatures(node):
     member = inspect.getattr_static(GraphBatch, node.name)
-    decorators = {ast.unparse(each) for each in node.decorator_list} - {"overload"}
+    decorators = {ast.unparse(decorator) for decorator in node.decorator_list} - {"overload"}
     assert decorators == {kind.__name__ for kind in (property, classmethod) if isinstance(member, kind)}
     if node.name in DOCUMENTED:
         # TensorClass forwards these, and their later arguments differ between versions of tensordict.
-        named = [each for each in parameters(declared(node)) if each[1] is inspect.Parameter.POSITIONAL_OR_KEYWORD]
+        named = [
+            parameter
+            for parameter in parameters(declared(node))
+            if parameter[1] is inspect.Parameter.POSITIONAL_OR_KEYWORD
+        ]
         assert named == parameters(getattr(TensorDict, node.name))[: len(named)]
     elif not isinstance(member, property):
         assert parameters(declared(node)) == parameters(getattr(member, "__func__", member))

@@ -207,8 +207,8 @@ class BudgetSampler(Sampler[list[int]]):
         least, steps = (-(-batches // replicas) * replicas for batches in self._batch_counts)
         if least > count:
             raise ValueError(
-                f"{count} graphs in at least {self._survey[0]} batches cannot give each of {replicas} ranks as many "
-                f"batches, unless one is dropped or repeated. Use fewer ranks or larger limits."
+                f"{count} graphs in at least {self._batch_counts[0]} batches cannot give each of {replicas} ranks as "
+                f"many batches, unless one is dropped or repeated. Use fewer ranks or larger limits."
             )
         return min(steps, count // replicas * replicas)
 

@@ -123,7 +123,7 @@ def _check_order(loader: Any, state: Mapping[str, Any], owner: Any) -> None:
 
 
 def _for_this_rank(state: Mapping[str, Any], is_same_rank: bool) -> dict[str, Any]:
-    """The remainder of a sampler whose order depends on more than its epoch. Another rank's gives only a place."""
+    """The remainder of a sampler whose order depends on more than its epoch. Another rank's gives only a position."""
     remainder = state["remainder"]
     if is_same_rank and ("items" in remainder or "replay" in remainder):
         return remainder  # type: ignore[no-any-return]

@@ -18,7 +18,7 @@ from tdgraph.loading.transformed import Group, Untransformed, fetch_untransforme
 from tdgraph.loading.transport import for_transport
 from tdgraph.packed.select import Selector, positions, wrapped
 
-NumberedBatch = tuple[int, Iterable[Any]]  # a batch's place in the epoch, and its items
+NumberedBatch = tuple[int, Iterable[Any]]  # a batch's position in the epoch, and its items
 
 
 class IndexArray:

@@ -26,7 +26,7 @@ from tdgraph.loading.fetch import IndexArray, NumberedBatch
 from tdgraph.loading.sampler_recorder import SamplerRecorder
 
 Remainder = dict[str, Any]
-Outstanding = Mapping[int, Iterable[Any]]  # the batches that were handed out and not delivered, by place
+Outstanding = Mapping[int, Iterable[Any]]  # the batches that were handed out and not delivered, by position
 
 
 def epoch_owner(batch_sampler: Any) -> Any:
@@ -267,7 +267,7 @@ class ResumableSampler:
         if type(plain) is SequentialSampler:
             return _ByPosition(_runs(np.arange(self.count, dtype=np.int64), batch_sampler), resume)
         if not is_repeatable(batch_sampler):
-            if resume:  # places alone, from another rank or from version 0.1.0
+            if resume:  # positions alone, from another rank or from version 0.1.0
                 recorded: dict[str, Any] = {"steps": resume["next"], "draws": [], "now": {}, "checksum": None}
                 return _Recorded(batch_sampler, {**resume, "replay": recorded})
             return _Recorded(batch_sampler, {}) if plain is None else _Shuffled(batch_sampler)

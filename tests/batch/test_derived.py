@@ -53,13 +53,13 @@ def test_two_batches_through_one_buffer(every_gather, flat):
         return [*out.tensors().values(), nodes.ptr, *[nodes.index] * flat]
 
     def derived():
-        return [cache.fetch(at, [each], each.clone) for at, each in enumerate(tensors())]
+        return [cache.fetch(at, [tensor], tensor.clone) for at, tensor in enumerate(tensors())]
 
-    batch, addresses = GraphBatch._of(out), [each.data_ptr() for each in tensors()]
+    batch, addresses = GraphBatch._of(out), [tensor.data_ptr() for tensor in tensors()]
     for index in ([5, 3], [7, 8, 9, 11]):
         derived(), batch.batch, flat or (batch.edge_index, batch[[0]])
         assert gather(np.array(index), None, padding, out) is out
-        assert [each.data_ptr() for each in tensors()] == addresses
+        assert [tensor.data_ptr() for tensor in tensors()] == addresses
         assert all(map(torch.equal, derived(), tensors()))
         expected = collate([graphs[at] for at in index]).pad_to(30, 40, 5)
         assert torch.equal(out.columns[None, "edge_index"] if flat else batch.edge_index, expected.edge_index)

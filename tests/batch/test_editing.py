@@ -55,7 +55,7 @@ def test_self_loops():
     batch = collate([A(), B()])
     edges = batch.edges
     batch.edge_index = add_self_loops(batch.edge_index)[0]
-    assert [each.num_edges for each in batch.split(1)] == [3, 5]
+    assert [single.num_edges for single in batch.split(1)] == [3, 5]
     assert batch.edge_index.tolist() == [[0, 0, 1, 2, 3, 2, 3, 4], [1, 0, 1, 3, 4, 2, 3, 4]]
     assert edges["edge_index"].offsets().tolist() == [0, 3, 8]
     assert batch.pool(torch.ones(8), level="edge").tolist() == [3, 5]

@@ -117,8 +117,8 @@ def test_a_matrix_of_each_graph_or_a_vector_of_each_node():
 @pytest.mark.filterwarnings("error")
 def test_sizes_that_differed_once_leave_no_doubt(tmp_path):
     graphs = collate([A(h=torch.ones(2)), B(h=torch.ones(3))])
-    for each in (graphs, graphs.memmap(tmp_path)):
-        assert len(each[[1, 1]].subgraph([0]).h) == 1
+    for source in (graphs, graphs.memmap(tmp_path)):
+        assert len(source[[1, 1]].subgraph([0]).h) == 1
 
 
 def test_a_label_that_is_named_like_an_index():

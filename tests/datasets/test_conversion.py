@@ -66,10 +66,10 @@ def crash(row):
 
 def test_a_worker_that_dies(tmp_path):
     GraphBatch.from_pyg([parse(0)]).save(tmp_path)
-    files, others = {each: each.read_bytes() for each in tmp_path.iterdir()}, multiprocessing.active_children()
+    files, others = {path: path.read_bytes() for path in tmp_path.iterdir()}, multiprocessing.active_children()
     with pytest.raises(RuntimeError, match="exit code -9"), DatasetWriter(tmp_path, append=True) as writer:
         writer.add(range(16), crash, num_workers=2, on_error="skip")
-    assert {each: each.read_bytes() for each in tmp_path.iterdir()} == files
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == files
     assert set(multiprocessing.active_children()) <= set(others)
 
 

@@ -52,14 +52,14 @@ def test_chains_of_selections(make, kind, tmp_path_factory):
     graphs = labelled() if kind == "plain" else [citation(at) for at in range(24)]
     ours, theirs = make(graphs), InMemory(graphs)
     for step in [
-        lambda each: each,
-        lambda each: each[1:0.9],
-        lambda each: each[::-1],
-        lambda each: each.shuffle(),
-        lambda each: each[torch.arange(len(each)) % 5 > 0],
-        lambda each: pickle.loads(pickle.dumps(each)),
-        lambda each: each[np.array([9, 0, 3, 3, -1, 7, 5])],
-        lambda each: each[[2, 0, 1, 4]],
+        lambda source: source,
+        lambda source: source[1:0.9],
+        lambda source: source[::-1],
+        lambda source: source.shuffle(),
+        lambda source: source[torch.arange(len(source)) % 5 > 0],
+        lambda source: pickle.loads(pickle.dumps(source)),
+        lambda source: source[np.array([9, 0, 3, 3, -1, 7, 5])],
+        lambda source: source[[2, 0, 1, 4]],
     ]:
         torch.manual_seed(1)
         ours, _, theirs = step(ours), torch.manual_seed(1), step(theirs)
@@ -95,7 +95,7 @@ def test_what_pyg_scripts_ask_for(make):
 
 
 def test_info(tmp_path):
-    info, paths = {"tasks": ["é", "b"], "mean": torch.ones(2), "std": float("nan")}, [tmp_path / each for each in "abc"]
+    info, paths = {"tasks": ["é", "b"], "mean": torch.ones(2), "std": float("nan")}, [tmp_path / name for name in "abc"]
     GraphDataset(labelled(4), T.Constant(), info).shuffle()[:3].save(paths[0])
     with DatasetWriter(paths[0], append=True, info={"tasks": info["tasks"]}) as writer:
         writer.add(labelled(1))
@@ -121,7 +121,7 @@ def test_shards_that_differ_and_format_1(tmp_path):
         GraphDataset([Data(x=x)]).save(tmp_path / str(at))
         with pytest.raises(ValueError, match=f"rows of 'x' are torch.float32 of the shape .2. in .*b and .*{at}"):
             GraphDataset.load([tmp_path / "b", tmp_path / str(at)])
-    turned = [Data(**dict(reversed(each.to_dict().items()))) for each in labelled(2)]
+    turned = [Data(**dict(reversed(graph.to_dict().items()))) for graph in labelled(2)]
     GraphDataset(turned).save(tmp_path / "turned")
     assert DataLoader(GraphDataset.load([tmp_path / "a", tmp_path / "turned"])).explain().startswith("gather")
     old = Path(__file__).parents[1] / "data" / "format-1"
@@ -158,7 +158,7 @@ def test_ids_that_cannot_be_given():
 def test_put(make, name, tmp_path):
     graphs = labelled()
     whole, order = make(graphs), random.sample(range(24), 17)
-    dataset, expected = whole[order], [each.clone() for each in graphs]
+    dataset, expected = whole[order], [graph.clone() for graph in graphs]
     for batch in DataLoader(dataset, 6, shuffle=True, with_ids=True):
         with torch.inference_mode():
             dataset.put(batch.graph_id, name, batch[name].flip(0) if name == "edge_index" else batch[name].double() + 1)

@@ -239,7 +239,7 @@ def test_pickling_takes_steps_in_proportion_to_the_fields(tmp_path):
     def steps(count):
         graphs = collate([A(**{f"f{at}": torch.ones(1) for at in range(count)})] * 2)
         loaded = graphs.memmap(tmp_path / str(count))
-        return [lines_run(lambda each=each: pickle.dumps(each)) for each in (graphs, loaded, loaded[:1])]
+        return [lines_run(lambda source=source: pickle.dumps(source)) for source in (graphs, loaded, loaded[:1])]
 
     assert all(many < 4.5 * few for few, many in zip(steps(50), steps(200)))
 

@@ -94,7 +94,9 @@ def test_python_values(tmp_path):
     ]
     batch = collate([L() for _ in values])
     batch.set_field("value", values)
-    assert [(type(each), repr(each)) for each in batch.memmap(tmp_path).value] == [(type(v), repr(v)) for v in values]
+    assert [(type(value), repr(value)) for value in batch.memmap(tmp_path).value] == [
+        (type(v), repr(v)) for v in values
+    ]
 
 
 @pytest.mark.parametrize("layout", [torch.sparse_coo, torch.sparse_csr])

@@ -165,9 +165,9 @@ def test_a_pickle_holds_the_sizes_and_not_the_graphs():
 def test_a_list_that_only_gave_the_sizes_may_be_emptied():
     sizes = [A()] * 6
     alone, loader = BudgetSampler(sizes, 4), DataLoader([A()] * 6, batch_sampler=BudgetSampler(sizes, 4))
-    own = DataLoader(sizes, batch_sampler=BudgetSampler(sizes, 4))
+    consistent = DataLoader(sizes, batch_sampler=BudgetSampler(sizes, 4))
     del sizes[2:]
-    assert (len(list(loader)), len(list(own))) == (3, 1)
+    assert (len(list(loader)), len(list(consistent))) == (3, 1)
     sizes.clear()
     assert len(list(loader)) == len(list(alone)) == 3
 

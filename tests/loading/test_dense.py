@@ -36,17 +36,17 @@ def assert_equal_batches(ours, theirs, **options):
 
 @pytest.mark.parametrize("source", [list, InMemory, GraphDataset])
 def test_every_kind_of_field(source):
-    dense = [PT.ToDense(6)(each) for each in graphs()]
-    for at, each in enumerate(dense):
-        each.update({"name": str(at), "count": at, "weight": at / 3, "num_nodes": 6, "edge_index": random_edges(4, 6)})
-        each.update({"nested": {"a": torch.randn(2)}, "numbers": [at, 1]})
+    dense = [PT.ToDense(6)(data) for data in graphs()]
+    for at, data in enumerate(dense):
+        data.update({"name": str(at), "count": at, "weight": at / 3, "num_nodes": 6, "edge_index": random_edges(4, 6)})
+        data.update({"nested": {"a": torch.randn(2)}, "numbers": [at, 1]})
     assert_equal_batches(source(dense), InMemory(dense) if source is InMemory else dense)
 
 
 @pytest.mark.parametrize("transform", [T.ToDense(6), PT.ToDense(6)])
 def test_with_a_transform(transform):
     sparse = graphs()
-    assert_equal_batches(GraphDataset(sparse, transform), [PT.ToDense(6)(each) for each in sparse])
+    assert_equal_batches(GraphDataset(sparse, transform), [PT.ToDense(6)(data) for data in sparse])
     assert next(iter(DenseDataLoader(GraphDataset(sparse, transform), 3, with_ids=True))).graph_id.tolist() == [0, 1, 2]
 
 
@@ -71,8 +71,8 @@ def test_to_dense_adj(options):
     attr, index = batch.edge_attr.requires_grad_(), batch.edge_index
     for given in ((index, batch.batch), (index,), (index[:, :0],), (index[:, :0], batch.batch)):
         assert_close(to_dense_adj(*given, **options), utils.to_dense_adj(*given, **options))
-    results = [each(index, batch.batch, attr, **options) for each in (to_dense_adj, utils.to_dense_adj)]
-    assert_close(*((each, torch.autograd.grad(each.sin().sum(), attr)) for each in results))
+    results = [function(index, batch.batch, attr, **options) for function in (to_dense_adj, utils.to_dense_adj)]
+    assert_close(*((adj, torch.autograd.grad(adj.sin().sum(), attr)) for adj in results))
     if "batch_size" in options:
         compiled = torch.compile(to_dense_adj, fullgraph=True, backend="eager")
         assert_close(compiled(index, batch.batch, attr, **options), results[1])

@@ -57,7 +57,7 @@ def test_no_batch_is_overwritten_while_the_gpu_lags(workers):
         occupy(2 * 10**7)
         got.append([batch[name].clone() for name in names])
     expected = [[batch[name] for name in names] for batch in PygLoader(data, 10)]
-    assert_same_value([[tensor.cpu() for tensor in each] for each in got], expected)
+    assert_same_value([[tensor.cpu() for tensor in tensors] for tensors in got], expected)
 
 
 def test_later_epochs_reserve_no_more_memory():
@@ -89,7 +89,7 @@ def test_a_pinned_block_outlives_its_copy(move):
     other = source.clone()
     other.edge_attr.zero_()
     # Fills the pools: a new allocation could wait for the GPU, and so hide the fault.
-    warm = [move(each) for each in [source.consolidate(pin_memory=True) for _ in range(6)]]
+    warm = [move(pinned) for pinned in [source.consolidate(pin_memory=True) for _ in range(6)]]
     del warm
     torch.cuda.synchronize()
     pinned = source.consolidate(pin_memory=True)
@@ -98,7 +98,7 @@ def test_a_pinned_block_outlives_its_copy(move):
     del pinned
     successors = [other.consolidate(pin_memory=True) for _ in range(6)]  # one takes the block, if it is free
     assert torch.equal(moved.cpu(), source.edge_attr)
-    assert not any(each.edge_attr.any() for each in successors)
+    assert not any(successor.edge_attr.any() for successor in successors)
 
 
 @pytest.mark.parametrize("workers", [0, 1])

@@ -395,7 +395,9 @@ def test_the_state_of_another_rank():
 
 
 def test_a_budget_of_other_sizes_is_refused():
-    loader, other = (DataLoader(each, batch_sampler=BudgetSampler(each, 14)) for each in (molecules(), molecules()))
+    loader, other = (
+        DataLoader(dataset, batch_sampler=BudgetSampler(dataset, 14)) for dataset in (molecules(), molecules())
+    )
     next(iter(loader))
     with pytest.raises(ValueError, match="graphs of other sizes"):
         other.load_state_dict(loader.state_dict())

@@ -41,7 +41,7 @@ def test_an_edit_is_seen_by_each_loader_that_uses_the_graph():
     front, back = DataLoader(dataset[:2], 2), DataLoader(dataset[10:], 2)
     iter(front), iter(back)
     dataset._data.name[11] = "new"
-    assert [next(iter(each)).name for each in (front, back)] == [["graph 0", "graph 1"], ["graph 10", "new"]]
+    assert [next(iter(loader)).name for loader in (front, back)] == [["graph 0", "graph 1"], ["graph 10", "new"]]
 
 
 @pytest.mark.parametrize("seed", range(20))

@@ -153,12 +153,12 @@ class TestRoles:
             "triplet_index": Field("triplet", points_to="edge", dim=-1),
         }
         batch = GraphBatch.from_pyg(source(graphs), fields)
-        for each in (batch, batch.to_pyg(), GraphBatch.from_pyg(batch.to_pyg())):
-            assert each.faces.tolist() == [[0, 1, 2], [3, 4, 5]]
-            assert each.parent.tolist() == [-1, 0, 1, -1, 3, 4]
-            assert each.cell.shape == (2, 3, 3)
-            assert each.triplet_index.tolist() == [[0, 2], [1, 3]]
-            assert_same_value(each.to_data_list(), graphs)
+        for form in (batch, batch.to_pyg(), GraphBatch.from_pyg(batch.to_pyg())):
+            assert form.faces.tolist() == [[0, 1, 2], [3, 4, 5]]
+            assert form.parent.tolist() == [-1, 0, 1, -1, 3, 4]
+            assert form.cell.shape == (2, 3, 3)
+            assert form.triplet_index.tolist() == [[0, 2], [1, 3]]
+            assert_same_value(form.to_data_list(), graphs)
         assert batch.sets["face"]["faces"].offsets().tolist() == [0, 1, 2]
 
     def test_a_scalar_stays_one(self):
@@ -183,7 +183,7 @@ class TestUnevenData:
     def test_a_missing_field(self, lacking):
         graphs = [A(y=torch.ones(1)), B(y=torch.ones(1))]
         del graphs[lacking].y
-        for make in (collate, lambda each: torch.stack(list(map(GraphBatch.from_pyg, each)))):
+        for make in (collate, lambda members: torch.stack(list(map(GraphBatch.from_pyg, members)))):
             with pytest.raises(ValueError, match=f"'y' is missing in graph {lacking}"):
                 make(graphs)
 
@@ -240,7 +240,7 @@ class TestEditedBatches:
         edited.edge_index = add_self_loops(edited.edge_index)[0]
         edited.edge_weight, edited.pred = torch.arange(8), torch.arange(5)
         batch = GraphBatch.from_pyg(edited)
-        assert [each.num_edges for each in batch] == [3, 5]
+        assert [single.num_edges for single in batch] == [3, 5]
         assert batch[1].edge_index.tolist() == [[0, 1, 0, 1, 2], [1, 2, 0, 1, 2]]
         assert batch[1].edge_weight.tolist() == [1, 2, 5, 6, 7] and batch[1].pred.tolist() == [2, 3, 4]
 

@@ -30,7 +30,7 @@ def graphs(*names, dimensions=3):
 
 def assert_close(got, expected):
     assert isinstance(got, Batch) == isinstance(expected, Batch)
-    got, expected = ({store._key: store.to_dict() for store in each.stores} for each in (got, expected))
+    got, expected = ({store._key: store.to_dict() for store in data.stores} for data in (got, expected))
     assert list(got) == list(expected)
     for store, fields in expected.items():
         assert got[store].keys() == fields.keys(), store

@@ -18,9 +18,9 @@ NORMS = [{}, {"norm": False}, {"max_value": 3.0}, {"cat": False}]
 FILLS = [
     {},
     {"attr": "edge_attr"},
-    *({"attr": "edge_attr", "fill_value": each} for each in (2, "mean", "max", torch.tensor([1.0, 2.0]))),
+    *({"attr": "edge_attr", "fill_value": fill} for fill in (2, "mean", "max", torch.tensor([1.0, 2.0]))),
 ]
-REDUCTIONS = [{"reduce": each} for each in ("add", "mean", "min", "max", "mul")]
+REDUCTIONS = [{"reduce": reduce} for reduce in ("add", "mean", "min", "max", "mul")]
 FEATURES = [("x",), ("x", "flat"), ("num_nodes",)]
 PLACED = [("pos",), ("pos", "edge_attr"), ("pos", "edge_attr", "flat")]
 
@@ -55,7 +55,7 @@ TABLE = [
     ("LinearTransformation", [{"matrix": [[1.0, 2, 0], [0, 1, 0], [3, 0, 2]]}], [("pos", "x")]),
     *((name, [*NORMS, {"interval": (-1.0, 3.0)}], PLACED) for name in ("Distance", "Cartesian")),
 ]
-CASES = [(name, each, fields) for name, options, choices in TABLE for each in options for fields in choices]
+CASES = [(name, option, fields) for name, options, choices in TABLE for option in options for fields in choices]
 
 
 def pair(name, options):
@@ -95,7 +95,7 @@ def test_on_a_gpu(name, options, fields):
 
 @pytest.mark.parametrize("options", NORMS)
 def test_polar(options):
-    check("Polar", options, [each for each in graphs("pos", "edge_attr", dimensions=2) if each.num_edges])
+    check("Polar", options, [data for data in graphs("pos", "edge_attr", dimensions=2) if data.num_edges])
 
 
 @pytest.mark.parametrize("fields", [("x", "edge_attr", "edge_weight"), ("num_nodes", "edge_type")])
@@ -113,7 +113,7 @@ def test_two_hop_keeps_attributes_with_their_edges():
         bare = Data(edge_index=coalesce(graph.edge_index), num_nodes=size)
         assert torch.equal(got.edge_index, (PyG.TwoHop()(bare) if graph.num_edges else bare).edge_index)
         torch.testing.assert_close(
-            *(to_dense_adj(each.edge_index, None, each.edge_attr, size) for each in (got, graph))
+            *(to_dense_adj(data.edge_index, None, data.edge_attr, size) for data in (got, graph))
         )
 
 
@@ -188,10 +188,10 @@ def test_each_kind_of_input():
     ],
 )
 def test_gradients(name):
-    given = [each for each in graphs("x", "pos", "edge_weight") if each.num_edges > 3]
-    for each in given:  # PyG's gives a gradient to repeated loops that it drops
-        each.edge_index, each.edge_weight = coalesce(each.edge_index, each.edge_weight)
-    leaves = [each[field].requires_grad_() for each in given for field in ("x", "pos", "edge_weight")]
+    given = [data for data in graphs("x", "pos", "edge_weight") if data.num_edges > 3]
+    for data in given:  # PyG's gives a gradient to repeated loops that it drops
+        data.edge_index, data.edge_weight = coalesce(data.edge_index, data.edge_weight)
+    leaves = [data[field].requires_grad_() for data in given for field in ("x", "pos", "edge_weight")]
     ours, theirs = pair(name, {})
     if name == "NormalizeFeatures":  # PyG's divides in place by what its backward pass needs
 
@@ -200,8 +200,8 @@ def test_gradients(name):
             return graph.update({"x": graph.x / graph.x.sum(1, keepdim=True).clamp(min=1)})
 
     def gradients(batch):
-        floats = [batch[each] for each in ("x", "pos", "edge_weight", "edge_attr") if each in batch]
-        return torch.autograd.grad(sum(each.sin().sum() for each in floats), leaves)
+        floats = [batch[key] for key in ("x", "pos", "edge_weight", "edge_attr") if key in batch]
+        return torch.autograd.grad(sum(value.sin().sum() for value in floats), leaves)
 
     torch.testing.assert_close(
         gradients(ours(collate(given))), gradients(per_graph(theirs, given)), atol=1e-4, rtol=1e-3
@@ -210,7 +210,7 @@ def test_gradients(name):
 
 @pytest.mark.parametrize("options", [{}, {"sort": True}])
 def test_principal_axes(options):
-    given = [each for each in graphs("pos", "normal") if each.num_nodes > 3]
+    given = [data for data in graphs("pos", "normal") if data.num_nodes > 3]
     ours, theirs = pair("NormalizeRotation", options)
     for got, graph in zip(ours(collate(given)).to_data_list(), given):
         expected = theirs(graph)
@@ -256,7 +256,7 @@ def test_laplacian_of_a_directed_graph():
     )
     ours, theirs = pair("AddLaplacianEigenvectorPE", {"k": 3})
     torch.testing.assert_close(
-        *(each(graph).laplacian_eigenvector_pe.abs() for each in (ours, theirs)), atol=1e-3, rtol=0
+        *(transform(graph).laplacian_eigenvector_pe.abs() for transform in (ours, theirs)), atol=1e-3, rtol=0
     )
 
 

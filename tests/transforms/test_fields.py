@@ -30,11 +30,11 @@ STRUCTURAL = [
 def test_declared_fields_stay_with_their_rows(transform):
     """Each node has a name, and each edge and pointer knows the names that it began with."""
     given = graphs("pos", "face")
-    for each in given:
-        each.name = torch.arange(each.num_nodes) + 1
-        each.ends = each.name[each.edge_index]
-        each.link = torch.randint(each.num_edges, (each.num_nodes,)) if each.num_edges else -torch.ones_like(each.name)
-        each.linked = torch.nn.functional.pad(each.ends, (0, 1)).T[each.link]
+    for data in given:
+        data.name = torch.arange(data.num_nodes) + 1
+        data.ends = data.name[data.edge_index]
+        data.link = torch.randint(data.num_edges, (data.num_nodes,)) if data.num_edges else -torch.ones_like(data.name)
+        data.linked = torch.nn.functional.pad(data.ends, (0, 1)).T[data.link]
     fields = {
         "name": Field("node"),
         "ends": Field("edge", dim=1),
@@ -47,7 +47,7 @@ def test_declared_fields_stay_with_their_rows(transform):
         result.validate()
         and old.any()
         and has_link.any()
-        and torch.equal(result.y, torch.cat([each.y for each in given]))
+        and torch.equal(result.y, torch.cat([data.y for data in given]))
     )
     assert torch.equal(result.name[result.edge_index][:, old], result.ends[:, old])
     assert torch.equal(result.ends.T[result.link[has_link]], result.linked[has_link])
@@ -173,7 +173,7 @@ def test_compose_keeps_its_order():
         T.Compose([T.Distance(), lambda data: data.update({"n": data.num_edges})]),
         T.AddSelfLoops(),
     ]
-    expected = Batch.from_data_list([PyG.Compose(steps)(each) for each in given])
+    expected = Batch.from_data_list([PyG.Compose(steps)(data) for data in given])
     for result in (T.Compose(steps)(collate(given)).to_pyg(), Batch.from_data_list(T.Compose(steps)(given))):
         torch.testing.assert_close(result.to_dict(), expected.to_dict(), equal_nan=True)
     assert isinstance(T.Compose([])(collate(given)), GraphBatch)

@@ -82,7 +82,7 @@ def test_what_must_see_single_graphs():
     ):
         assert next(iter(loader)).seen.tolist() == [1, 1] and "Once for each batch" not in loader.explain()
     pairs = InMemory(given, T.Compose([lambda data: (data, data), Counted()]))
-    assert [each.seen.tolist() for each in next(iter(DataLoader(pairs, 2)))] == [[1, 1]] * 2
+    assert [half.seen.tolist() for half in next(iter(DataLoader(pairs, 2)))] == [[1, 1]] * 2
 
 
 @pytest.mark.parametrize("source", [InMemory, Listed])

@@ -26,7 +26,7 @@ from tests.transforms.cases import assert_close, graphs, per_graph
     ],
 )
 def test_as_on_each_graph(transform, search):
-    for given in (graphs("pos", "edge_attr"), [Data(pos=each.pos) for each in graphs("pos")]):
+    for given in (graphs("pos", "edge_attr"), [Data(pos=data.pos) for data in graphs("pos")]):
         expected = per_graph(lambda data: data.update({"edge_index": search(data.pos), "edge_attr": None}), given)
         assert_close(next(iter(DataLoader(InMemory(given, transform), 9))), expected)
         assert_close(per_graph(transform, given), expected)

@@ -52,9 +52,9 @@ def is_uniform(values, low, high):
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_a_seed_repeats(transform, device, monkeypatch):
     given = [
-        each.update({"face": torch.arange(3)[:, None]})
-        for each in graphs("x", "pos", "edge_attr")
-        if each.num_nodes > 2
+        data.update({"face": torch.arange(3)[:, None]})
+        for data in graphs("x", "pos", "edge_attr")
+        if data.num_nodes > 2
     ]
     batch, results = collate(given).to(device), []
     for seed, backend in ((1, ""), (1, "torch"), (2, "")):
@@ -62,7 +62,7 @@ def test_a_seed_repeats(transform, device, monkeypatch):
         torch.manual_seed(seed)
         result = transform(batch)
         assert result.validate() and len(result) == len(given)
-        results.append(torch.cat([each.flatten().float() for each in result.to_pyg().to_dict().values()]))
+        results.append(torch.cat([value.flatten().float() for value in result.to_pyg().to_dict().values()]))
     assert_close(results[0], results[1])
     assert not torch.equal(results[0], results[2])
     assert_same(batch.cpu().to_pyg(), collate(given).to_pyg())
@@ -194,7 +194,9 @@ def test_augmentations_of_heterogeneous_graphs():
     batch = collate(sample(citation, 30))
     for transform in (T.AddRandomEdges(0.5), T.DropEdges(0.5), T.DropNodes(0.5)):
         result = transform(batch)
-        assert result.validate() and all(result[each].num_edges != batch[each].num_edges for each in (CITES, WRITES))
+        assert result.validate() and all(
+            result[edge_type].num_edges != batch[edge_type].num_edges for edge_type in (CITES, WRITES)
+        )
     assert (T.MaskFeatures(0.5)(batch)["paper"].x == 0).any()
 
 
