@@ -71,7 +71,7 @@ def against_pyg(datasets, settings, device):
             sides = {"PyG": with_pyg(case, device), "PyG, workers, compiled": with_pyg(case, device, workers, True)}
             add(case.name, measure(sides, settings) | ms)
     table.note = (
-        f"The molecules are {datasets.label('hiv')}, and the conformers {datasets.label('AcAc')}. Compiling takes long, "
-        "so the first models come again at the end, beside compiled PyG, as far as time allows."
+        f"The molecules are {datasets.label('hiv')}, and the conformers {datasets.label('AcAc')}. Compiling takes "
+        "long, so the first models come again at the end, beside compiled PyG, as far as time allows."
     )
     return table

@@ -55,12 +55,14 @@ class CapturedForward:
 
 
 def capture(model: Model, mode: str = "auto", *, compile: bool = False) -> Model:
-    """Have the calls of `model` replayed as CUDA graphs, in place. Its results and gradients stay the plain model's.
+    """Have the calls of `model` replayed as CUDA graphs, in place. Its results and gradients stay as they are.
 
     Args:
-        mode: "auto" is "captured" on CUDA, and the plain model elsewhere or where it cannot be recorded. "padded"
-            runs the static graphs on any device, with no CUDA graph. "eager" undoes an earlier `capture`.
-        compile: pass each static graph through `torch.compile` first.
+        model: any module. It is also what is returned.
+        mode: "captured" uses CUDA graphs, and "padded" runs the same computation on any device without them. For
+            both, a model that cannot be replayed is an error. "auto" is "captured" on CUDA, and the model as it is
+            elsewhere, or if it cannot be replayed. "eager" undoes an earlier `capture`.
+        compile: pass each graph through `torch.compile` first.
 
     >>> import torch
     >>> import tdgraph

@@ -36,7 +36,7 @@ class TrainStep:
         forward: `forward(model, batch)` calls a model that does not take a batch. It is replayed too.
         max_grad_norm: the norm that the gradients of the optimizer's parameters are clipped to.
         autocast: the dtype of autocast, around the model and the loss.
-        compile: pass the static graphs through `torch.compile`, or else the plain model.
+        compile: pass the graphs through `torch.compile`, or the model itself where it is not replayed.
 
     >>> import torch
     >>> from torch_geometric.data import Batch, Data
@@ -86,7 +86,7 @@ class TrainStep:
             self._plain = torch.compile(self._plain)
 
     def __call__(self, batch: Any) -> Any:
-        """Zero the gradients, run forward and backward, clip, and step. Returns what `loss_fn` did, detached."""
+        """Zero the gradients, run forward and backward, clip, and step. Returns the loss or its dict, detached."""
         optimizer, device = self._optimizer, self._device()
         batch, is_plain = _moved(batch, device), not self._replayer.serves(device)
         self._update.zero_grad()
@@ -103,7 +103,7 @@ class TrainStep:
         return result.detach() if isinstance(result, Tensor) else tree_map_only(Tensor, Tensor.detach, dict(result))
 
     def predict(self, batch: Any) -> Any:
-        """The model's output in eval mode, detached."""
+        """The model's output in eval mode, detached, also within tuples and dicts."""
         device, flags = self._device(), [(module, module.training) for module in self._model.modules()]
         batch, is_plain = _moved(batch, device), not self._replayer.serves(device)
         try:
