@@ -14,6 +14,7 @@ their predictions in the file's own units, go to a new extended XYZ in the curre
 
 import itertools
 import math
+import re
 import sys
 from pathlib import Path
 
@@ -143,12 +144,18 @@ def fit(train, args):
 def read_file(args):
     """Its frames, with NaN for each label that it lacks, and the names of those that it has."""
     keys = {name: getattr(args, name) for name in (*LABELS, "virial")}
+    keys = {name: key != "none" and key for name, key in keys.items()}
     try:
-        dataset = read_structures(args.file, **{name: key != "none" and key for name, key in keys.items()})
+        dataset = read_structures(args.file, **keys, keep="file", on_error="skip" if args.skip_bad_frames else "raise")
     except (OSError, ValueError) as error:
-        sys.exit(f"{error}\nOn this command line, keys are given as --energy KEY, and False as none.")
+        message = re.sub(r"\b(energy|forces|stress|virial)='", r"--\1 '", str(error))
+        sys.exit(message.replace("on_error='skip'", "--skip-bad-frames").replace("or False for", "or none for"))
     frames = tdgraph.GraphBatch.from_pyg(dataset)
-    known = [name for name in LABELS if name in frames]
+    if len(flat := frames.row[(frames.pbc & (frames.cell == 0).all(2)).any(1)]):
+        sys.exit(f"{args.file}, row {flat[0]}: the frame is periodic, and has no cell")
+    if "stress" in frames:  # some programs write zeros for a molecule, which has no volume to divide by
+        frames.stress = frames.stress.masked_fill(volumes(frames.cell) == 0, torch.nan)
+    known = [name for name in LABELS if name in frames and not frames[name].isnan().all()]
     if not known or len(frames) < 2:
         sys.exit(f"{args.file} must have at least two frames, and an energy, forces or a stress")
     blanks = {"energy": frames.row.double(), "forces": frames.pos, "stress": frames.cell}
@@ -162,6 +169,7 @@ def write_predictions(path, frames, known, held_out):
         for graph in frames.to_data_list():
             atoms = Atoms(graph.z.numpy(), graph.pos.numpy(), cell=graph.cell[0].numpy(), pbc=graph.pbc[0].numpy())
             atoms.info |= {"row": int(graph.row), "split": "held_out" if int(graph.row) in held_out else "train"}
+            atoms.info["file"] = graph.file
             for name in (prefix + name for name in known for prefix in ("", "predicted_")):
                 if name.endswith("forces") and not graph[name].isnan().all():
                     atoms.arrays[name] = graph[name].double().numpy()
@@ -172,7 +180,8 @@ def write_predictions(path, frames, known, held_out):
 
 
 def train_on_file(args):
-    names = (f"{args.file.name.partition('.')[0]}-predictions{f'-{at}' * (at > 1)}.xyz" for at in itertools.count(1))
+    stem = Path(re.sub(r"\.(gz|bz2|xz)$", "", args.file.resolve().name)).stem
+    names = (f"{stem}-predictions{f'-{at}' * (at > 1)}.xyz" for at in itertools.count(1))
     out = args.out or next(path for path in map(Path, names) if not path.exists())
     if out.exists() or not out.parent.is_dir():
         sys.exit(f"--out must name a new file in a folder that exists, and is {out}")
@@ -231,6 +240,7 @@ def main():
     parser.add_argument("file", nargs="?", type=Path, help="an extended XYZ, or whatever ASE reads")
     for name in (*LABELS, "virial"):
         parser.add_argument(f"--{name}", metavar="KEY", help="the file's key, if it is not the usual one; or none")
+    parser.add_argument("--skip-bad-frames", action="store_true", help="leave out frames that cannot be read")
     parser.add_argument("--out", type=Path, help="a new file for the predictions")
     args = parser.parse_args()
     torch.manual_seed(0)

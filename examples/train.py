@@ -86,7 +86,7 @@ class Classification:
 
     def __init__(self, y, classes):
         self.classes, self.outputs = classes, classes * y.shape[1]
-        self.guess = torch.stack([(y == each).sum(0) for each in range(classes)]).argmax(0)
+        self.guess = torch.stack([(y == label).sum(0) for label in range(classes)]).argmax(0)
 
     def predict(self, out):
         return out.view(len(out), self.classes, -1).argmax(1)
@@ -165,7 +165,7 @@ def as_text(cell):
 
 def new_file(source):
     """A name in the current folder that no file has."""
-    stem = source.name.partition(".")[0]
+    stem = Path(re.sub(r"\.(gz|bz2|xz|zip)$", "", source.name)).stem
     names = (Path(f"{stem}-predictions{f'-{at}' * (at > 1)}.csv") for at in itertools.count(1))
     return next(name for name in names if not name.exists())
 

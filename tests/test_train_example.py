@@ -31,7 +31,7 @@ def write_molecule_net(root, name, file, row):
     """60 chains that end in oxygen or nitrogen, with the columns `row(number, smiles)`."""
     rows = [row(at, "C" * (1 + at % 7) + "ON"[at % 2]) for at in range(60)]
     (root / name / "raw").mkdir(parents=True)
-    (root / name / "raw" / file).write_text("header\n" + "".join(",".join(map(str, each)) + "\n" for each in rows))
+    (root / name / "raw" / file).write_text("header\n" + "".join(",".join(map(str, cells)) + "\n" for cells in rows))
 
 
 def test_train(run):

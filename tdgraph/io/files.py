@@ -63,7 +63,10 @@ def open_text(path: Path) -> Iterator[TextIO]:
 
 
 def as_names(names: str | Iterable[str] | None) -> list[str]:
-    return [] if names is None else [names] if isinstance(names, str) else list(names)
+    listed = [] if names is None else [names] if isinstance(names, str) else list(names)
+    if not all(isinstance(name, str) for name in listed):
+        raise TypeError(f"Columns and keys are given by their names, as text, and not as {listed}")
+    return listed
 
 
 def matching(name: str, names: Iterable[str]) -> list[str]:

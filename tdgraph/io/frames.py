@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import io
 import os
 import re
@@ -12,7 +13,10 @@ from typing import Any, NamedTuple
 from tdgraph.io.files import existing, open_text
 
 GIVEN = "The source"  # what messages call `Atoms` that came from no file
-_VOIGT = re.compile(r'(?<!\S)(stress|virial)\s*=\s*"\s*' + r"\s+".join([r'([^\s"]+)'] * 6) + r'\s*"')
+FROM_VOIGT = [0, 5, 4, 5, 1, 3, 4, 3, 2]
+_QUOTES = re.compile(r"""(\\.|"(?:\\.|[^"\\])*"|(?<==)\s*'[^']*')|'""")
+_GEOMETRY_KEY = re.compile(r'(?<!\S)(lattice(?=\s*=\s*"?\s*(?:[-+.\de]+[\s,"]+){9})|properties(?=\s*=\s*"?\w+:))', re.I)
+_TENSOR = re.compile(r"""(?<!\S)(stress|virial)\s*=\s*("[^"]*"|'[^']*'|\{[^}]*\}|\[[^=]*\])""")
 
 
 class Frame(NamedTuple):
@@ -71,12 +75,16 @@ def _of_file(path: Path) -> Iterator[Frame]:
     from ase.io.formats import filetype
 
     count, kind = 0, "a structure"
+    found: Iterator[Frame]
     try:
         kind = filetype(str(path))
         if kind == "extxyz":
             found = (_xyz_frame(path, line, lines) for line, lines in _xyz_records(path))
+        elif kind in ("db", "json"):
+            found = _database_frames(path, kind)
         else:
-            found = (Frame(path, None, atoms) for atoms in iread(str(path), ":", kind, False, True))
+            as_frame = _lammps_frame if kind.startswith("lammps") else Frame
+            found = (as_frame(path, None, atoms) for atoms in iread(str(path), ":", kind, False, True))
         for frame in found:
             count += 1
             yield frame
@@ -86,6 +94,31 @@ def _of_file(path: Path) -> Iterator[Frame]:
         return
     if not count:
         yield Frame(path, None, None, f"ASE finds no structure in the file, which it reads as {kind}")
+
+
+def _database_frames(path: Path, kind: str) -> Iterator[Frame]:
+    """ASE's `iread` leaves out a row's keys and data, which is where a database has its labels."""
+    from ase.db import connect
+    from ase.io.formats import open_with_compression
+
+    with open_with_compression(str(path)) if kind == "json" else contextlib.nullcontext(str(path)) as source:
+        for row in connect(source, kind, serial=True).select():
+            atoms = row.toatoms()
+            atoms.info |= {**row.data, **row.key_value_pairs}
+            yield Frame(path, None, atoms)
+
+
+def _lammps_frame(path: Path, line: int | None, atoms: Any) -> Frame:
+    """ASE makes up what a LAMMPS file lacks: an energy of 0, and for the types 1, 2, ... hydrogen, helium and so on."""
+    if "type" in atoms.arrays and (atoms.arrays["type"] == atoms.numbers).all():
+        fault = (
+            "its atoms have types, which ASE would take for atomic numbers. Write the elements or the masses into the "
+            "file, or give the elements to ase.io.iread and pass its frames, with energy=False"
+        )
+        return Frame(path, line, None, fault)
+    if atoms.calc is not None and atoms.calc.results.get("energy") == 0:
+        del atoms.calc.results["energy"]
+    return Frame(path, line, atoms)
 
 
 def _xyz_records(path: Path) -> Iterator[tuple[int, list[str]]]:
@@ -108,6 +141,18 @@ def _xyz_records(path: Path) -> Iterator[tuple[int, list[str]]]:
         yield first, lines
 
 
+def _nine_values(tensor: re.Match[str]) -> str:
+    values = re.findall(r"""[^\s,"'{}\[\]]+""", tensor[2])
+    return f'{tensor[1]}="{" ".join([values[at] for at in FROM_VOIGT] if len(values) == 6 else values)}"'
+
+
+def _for_ase(comment: str) -> str:
+    """A frame's second line, as other programs write it, in the spelling that ASE needs."""
+    comment = _QUOTES.sub(lambda quote: quote[1] or r"\'", comment)  # that of 2'-deoxy would hide the keys after it
+    comment = _GEOMETRY_KEY.sub(lambda key: key[0].capitalize(), comment)  # or ASE drops the cell and the forces
+    return _TENSOR.sub(_nine_values, comment)
+
+
 def _xyz_frame(path: Path, line: int, lines: list[str]) -> Frame:
     from ase.io import read
 
@@ -118,7 +163,7 @@ def _xyz_frame(path: Path, line: int, lines: list[str]) -> Frame:
         return Frame(path, line, None, f"the frame should have {lines[0]} atoms, and has {count}")
     if count and len(lines[count + 1].split()) < len(lines[2].split()):
         return Frame(path, line, None, f"the frame's last line is cut short: {lines[count + 1]!r}")
-    lines[1] = _VOIGT.sub(r'\1="\2 \7 \6 \7 \3 \5 \6 \5 \4"', lines[1])  # under these two keys ASE takes only 9 values
+    lines[1] = _for_ase(lines[1])
     try:
         return Frame(path, line, read(io.StringIO("\n".join(lines) + "\n"), 0, "extxyz", parallel=False))
     except Exception as error:

@@ -34,17 +34,30 @@ def read_molecules(
     on_error: Literal["raise", "skip"] = "raise",
     num_workers: int = 0,
 ) -> GraphDataset:
-    """The molecules of a table of SMILES or of an SDF, either of which may be compressed.
+    """Read a table of SMILES or an SDF into a `GraphDataset`, with a graph for each molecule, in the file's order.
 
-    Each graph has the `x`, `edge_index` and `edge_attr` of PyG's `from_smiles` or `from_rdmol`, `smiles`, and `row`
-    [1], its place among the file's records. An SDF in 3D adds `pos` [N, 3], and keeps its hydrogens.
+    It needs RDKit, and for a table pandas: both come with the extra `molecules`.
 
     Args:
-        targets: the columns for `y` [1, len(targets)], which has NaN for an empty cell. `info["targets"]` names them.
-        smiles: the column of SMILES, if its name does not say so.
-        keep: further columns, each as a field of that name: numbers, or else text.
-        on_error: for a record that cannot be read. "raise" names it, and "skip" lists it in `info["skipped"]`.
-        num_workers: the processes that parse the molecules. Their order is kept.
+        path: a UTF-8 table with a header, separated by commas, semicolons or tabs (a `.smi` also by spaces); or a file
+            that ends in `.sdf`, `.sd` or `.mol`. Either may be compressed as `.gz`, `.bz2` or `.xz`, a table as `.zip`.
+        targets: the columns for `y`, in any letter case. Those of an SDF are its data fields.
+        smiles: the column of SMILES. None takes the one named "smiles", or the only one with that word in its name.
+        keep: further columns, each as a field of that name: int64 or float64 [1] if all its cells are numbers, and
+            else text. "name" is the title of an SDF's record.
+        on_error: for a record that cannot be read. "raise" names it. "skip" leaves it out, lists its row and the
+            message in `info["skipped"]`, and warns once.
+        num_workers: the number of processes that parse the molecules. With 0, this process does.
+
+    Returns:
+        Graphs with `x` [N, 9], `edge_index` [2, E] and `edge_attr` [E, 3] as PyG's `from_smiles` or `from_rdmol` gives
+        them, the text `smiles`, and `row` [1], the record's place in the file from 0. With `targets` they have `y`
+        [1, len(targets)], with NaN for an empty cell, and `info["targets"]` names its columns. An SDF in 3D adds `pos`
+        [N, 3], and keeps its hydrogens.
+
+    Raises:
+        ValueError: for a bad record, with the file, the row and the cause; or for an unknown column, with those that
+            exist.
 
     Example:
         >>> from pathlib import Path
@@ -81,7 +94,22 @@ def read_molecules(
 
 
 def read_rows(path: AnyPath, *, smiles: str | None = None) -> Any:
-    """Every record of a file that `read_molecules` reads, as a pandas `DataFrame` of text whose index is `row`."""
+    """Read the cells of a table of SMILES or of an SDF as text, so that results can be written beside their rows.
+
+    Args:
+        path: a file that `read_molecules` reads.
+        smiles: the column of SMILES, as for `read_molecules`. The header is found by it.
+
+    Returns:
+        A pandas `DataFrame` with a row for every record, also for a bad one. Its index is the `row` of the graphs.
+
+    Example:
+        >>> from pathlib import Path
+        >>> from tdgraph.io import read_rows
+        >>> _ = Path("molecules.csv").write_text("id,smiles\\n007,CCO\\n008,C1CC\\n")
+        >>> read_rows("molecules.csv")["id"].tolist()
+        ['007', '008']
+    """
     path = existing(path)
     require("rdkit", "pandas")
     import pandas
@@ -91,7 +119,10 @@ def read_rows(path: AnyPath, *, smiles: str | None = None) -> Any:
         with rdBase.BlockLogs():
             return pandas.DataFrame([sdf.cells(record) for _, record in sdf.records(path)], dtype=object).fillna("")
     table = Table(path, smiles)
-    return pandas.DataFrame([cells for _, cells, _ in table.rows()], columns=table.names, dtype=object)
+    rows, names = [cells for _, cells, _ in table.rows()], table.names
+    names = names + [""] * (table.width - len(names))
+    has_content = [bool(name) or any(cells[at] for cells in rows) for at, name in enumerate(names)]
+    return pandas.DataFrame(rows, columns=names, dtype=object).loc[:, has_content].copy()
 
 
 class _Records:

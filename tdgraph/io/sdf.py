@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,8 @@ from typing import Any
 from tdgraph.io.files import extension, open_text
 
 END = "$$$$"
+# RDKit reads a value up to an empty line. Without one, the value would take in the next field or the end mark.
+_UNENDED_VALUE = re.compile(r"\n(?<!\n\n)(?<!M  END\n)(?=>[^\n<]*<.*>|\$\$\$\$)")
 
 
 def is_sdf(path: Path) -> bool:
@@ -33,8 +36,9 @@ def records(path: Path) -> Iterator[tuple[int, str]]:
 def _supplied(record: str, sanitize: bool, without_hydrogens: bool) -> Any:
     from rdkit import Chem
 
+    atoms, mark, fields = record.partition("\nM  END")
     supplier = Chem.SDMolSupplier()
-    supplier.SetData(record, sanitize=sanitize, removeHs=without_hydrogens)
+    supplier.SetData(atoms + _UNENDED_VALUE.sub("\n\n", mark + fields), sanitize=sanitize, removeHs=without_hydrogens)
     return next(supplier, None)
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+import warnings
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, Literal
@@ -12,7 +13,7 @@ import numpy as np
 
 from tdgraph.datasets import GraphDataset
 from tdgraph.io.files import Faults, as_names, matching, progress, require, unknown
-from tdgraph.io.frames import GIVEN, Frame, frames
+from tdgraph.io.frames import FROM_VOIGT, GIVEN, Frame, frames
 from tdgraph.io.packing import Column, as_dataset, check_kept, float_type
 
 Name = str | Literal[False] | None
@@ -23,7 +24,6 @@ _ALIKE = {  # such as dft_energy, TotEnergy or forces_pbe, but no setting such a
     for label, word in zip(_USUAL_KEYS, ("energy", "force", "stress", "virial"))
 }
 _PER_ATOM = ("forces", "stresses", "energies", "charges", "magmoms")  # of a calculator's results
-_FROM_VOIGT = [0, 5, 4, 5, 1, 3, 4, 3, 2]
 _FIELDS = {  # the level, and the shape of a row
     "z": ("node", ()),
     "pos": ("node", (3,)),
@@ -46,17 +46,32 @@ def read_structures(
     keep: str | Iterable[str] = (),
     on_error: Literal["raise", "skip"] = "raise",
 ) -> GraphDataset:
-    """Every frame of whatever ASE reads, in the file's own units.
+    """Read whatever ASE reads into a `GraphDataset`, with a graph for every frame, in the file's own units.
 
-    Each graph has `z` [N], `pos` [N, 3], `cell` [1, 3, 3], `pbc` [1, 3] and `row` [1], its place among all the frames.
-    If any frame has them, all get `energy` [1] in float64, `forces` [N, 3] and `stress` [1, 3, 3], with NaN for none.
+    It needs ASE, which comes with the extra `structures`. The graphs have no edges yet: `PeriodicGraph` adds them.
 
     Args:
-        source: a file, a folder of files, an `Atoms`, or an iterable of those.
-        energy, forces, stress, virial: the file's key for each. None tries the usual ones, and False reads none.
-            A virial gives the stress `-virial / volume`, which has ASE's sign.
-        keep: further keys of frames or of atoms, each as a field of that name. "file" is the name of a frame's file.
-        on_error: for a frame that cannot be read. "raise" names it, and "skip" lists it in `info["skipped"]`.
+        source: a file, a folder of files, an `Atoms`, or an iterable of those. A folder is read in the order of its
+            names. Of an `Atoms`, the results that its calculator already holds are read.
+        energy: the key of the energy. None tries "energy", and False reads none.
+        forces: the key of the forces. None tries "forces" and "force", and False reads none.
+        stress: the key of the stress, which has 9 values, or 6 in Voigt order, with ASE's sign. None tries "stress" and
+            then the virial. False reads none, and tries no virial either.
+        virial: the key of a virial, which gives the stress `-virial / volume`. None tries "virial" unless `stress` is
+            given, and False reads none.
+        keep: further keys of frames or of atoms, each as a field of that name. A frame that lacks one gets NaN, or ""
+            for text. "file" is the name of a frame's file.
+        on_error: for a frame that cannot be read. "raise" names it. "skip" leaves it out, lists its row and the message
+            in `info["skipped"]`, and warns once.
+
+    Returns:
+        Graphs with `z` [N], `pos` [N, 3], `cell` [1, 3, 3], `pbc` [1, 3] and `row` [1], the place among all the frames
+        from 0. Of `energy` [1] in float64, `forces` [N, 3] and `stress` [1, 3, 3], they have those that any frame has,
+        with NaN for the other frames. If some frames have partly occupied sites, `info["disordered"]` lists their rows.
+
+    Raises:
+        ValueError: for a bad frame, with the file, the row and the cause; for an unknown key, with those that exist;
+            or if a key such as "dft_energy" stands in place of the usual one, and the argument is None.
 
     Example:
         >>> from pathlib import Path
@@ -73,6 +88,7 @@ def read_structures(
     dtypes = dict.fromkeys(_FIELDS, real) | {"z": np.int64, "pbc": np.bool_, "energy": np.float64, "row": np.int64}
     buffers, kept, sizes = {name: bytearray() for name in _FIELDS}, [_Kept(name) for name in keep], []
     keys: dict[str, None] = {}
+    disordered: dict[int, Path | str] = {}
     with progress(frames(source), "frames") as bar:
         for row, frame in enumerate(bar):
             try:
@@ -84,6 +100,8 @@ def read_structures(
                 faults.add(frame.source, row, frame.line, error)
                 continue
             sizes.append(len(frame.atoms))
+            if _is_disordered(frame.atoms):
+                disordered[row] = frame.source
             for name, value in fields.items():
                 buffers[name] += np.asarray(value, dtypes[name]).tobytes()
             for column, value in zip(kept, further):
@@ -94,6 +112,13 @@ def read_structures(
         if not matching(name, keys):
             raise unknown(called, "key", name, keys)
     labels.refuse_overlooked(called, keep)
+    if disordered:
+        info["disordered"] = rows = list(disordered)
+        warnings.warn(
+            f"{len(rows)} of {len(sizes)} frames have partly occupied sites, each of which ASE fills with one whole "
+            f"atom; see info['disordered']. The first: {disordered[rows[0]]}, row {rows[0]}.",
+            stacklevel=2,
+        )
     columns: dict[str, Column] = {
         name: (level, np.frombuffer(buffers[name], dtypes[name]).reshape(-1, *shape))
         for name, (level, shape) in _FIELDS.items()
@@ -116,6 +141,13 @@ def _values(frame: Frame) -> dict[str, Column]:
     return {key: column for key, column in values.items() if column[1] is not None}
 
 
+def _is_disordered(atoms: Any) -> bool:
+    """Of a CIF, ASE notes the share of each element in each site."""
+    sites = atoms.info.get("occupancy")
+    shares = [share for site in sites.values() for share in site.values()] if isinstance(sites, dict) else []
+    return any(isinstance(share, (int, float)) and share < 0.99 for share in shares)
+
+
 def _geometry(atoms: Any) -> dict[str, np.ndarray]:
     if not len(atoms):
         raise ValueError("the frame has no atoms")
@@ -133,7 +165,7 @@ def _as_label(label: str, value: Any, atoms: int) -> np.ndarray | None:
         return value if value.size == 1 else None
     if label == "forces":
         return value if value.shape == (atoms, 3) else None
-    return value[_FROM_VOIGT] if value.shape == (6,) else value if value.shape in ((9,), (3, 3)) else None
+    return value[FROM_VOIGT] if value.shape == (6,) else value if value.shape in ((9,), (3, 3)) else None
 
 
 class _Labels:
@@ -143,16 +175,23 @@ class _Labels:
         keys: for each argument, those to try.
         found: the fields that some frame had.
         alike: for each argument that was left open, the keys that look as if they were meant.
+        beside: for each argument, the keys of the frames in which it was found.
     """
 
     def __init__(self, given: dict[str, Name]) -> None:
-        if given["stress"] is not None or given["virial"] is not None:  # one speaks for both
+        for label, other in (("stress", "virial"), ("virial", "stress")):
+            if (key := given[label]) and other in key.casefold() and label not in key.casefold():
+                raise ValueError(
+                    f"{label}={key!r} names a {other}, which has another sign and unit: pass {other}={key!r}"
+                )
+        if given["stress"] is not None or given["virial"]:  # one speaks for both
             given = given | {label: given[label] or False for label in ("stress", "virial")}
         self.named = [key for key in given.values() if key]
         self.keys = {
             label: _USUAL_KEYS[label] if key is None else (key,) if key else () for label, key in given.items()
         }
         self.found: set[str] = set()
+        self.beside: dict[str, set[str]] = {label: set() for label in given}
         self.alike: dict[str, dict[str, None]] = {label: {} for label, key in given.items() if key is None}
 
     def _find(self, label: str, atoms: Any, values: dict[str, Column]) -> np.ndarray | None:
@@ -164,6 +203,7 @@ class _Labels:
                 needed = {"energy": "one number", "forces": "3 numbers an atom"}.get(label, "6 or 9 numbers")
                 raise ValueError(f"{key!r} must be {needed}, and is {np.asarray(value).tolist()!r:.60}")
             self.found.add("stress" if label == "virial" else label)
+            self.beside[label].update(values)
             return array
         for key, (_, value) in values.items() if label in self.alike else ():
             if _ALIKE[label].search(key) and _as_label(label, value, len(atoms)) is not None:
@@ -181,18 +221,22 @@ class _Labels:
         }
 
     def refuse_overlooked(self, source: str, keep: list[str]) -> None:
+        """A key that never stands beside the usual one is the label under another name, as in joined files."""
+        beside = self.beside | dict.fromkeys(("stress", "virial"), self.beside["stress"] | self.beside["virial"])
         overlooked = {
             label: others
             for label, keys in self.alike.items()
-            if ("stress" if label == "virial" else label) not in self.found
-            and (others := [key for key in keys if not matching(key, [*self.named, *keep])])
+            if (others := [key for key in keys if key not in beside[label] and not matching(key, [*self.named, *keep])])
         }
         if overlooked:
             listed = ", ".join(repr(key) for keys in overlooked.values() for key in keys)
             arguments = ", ".join(f"{label}={keys[0]!r}" for label, keys in overlooked.items())
+            is_mixed = any(beside[label] for label in overlooked)
             raise ValueError(
-                f"{source} has no key {' or '.join(map(repr, overlooked))}, but it has {listed}. "
+                f"{source} has frames with no key {' or '.join(map(repr, overlooked))}, but with {listed}. "
                 f"Pass {arguments}, or False for a label that you do not want."
+                + " Its other frames have the usual key: to read both, give the label one name."
+                * is_mixed
             )
 
 

@@ -168,6 +168,7 @@ def test_thousands_are_not_guessed(write, text, expected):
         ("smiles,A,A\nC,1,2", {"targets": "A"}, "2 columns named 'A'"),
         ("smiles,x\nC,1", {"keep": "x"}, "another meaning"),
         ('smiles,A\nC,1\nC,1\nC,1\nN,"2\nO,3\n', {"on_error": "skip"}, "no regular table"),
+        ('id,smiles\n"a" b,C\nc,N\n', {}, "no regular table"),
         ("smiles\nQ", {"on_error": "skip"}, "Every row was skipped"),
         ("smiles\n", {}, "holds no molecules"),
         ("", {}, "is empty"),
@@ -244,3 +245,39 @@ def test_the_libraries_are_extras(write):
     """
     out = subprocess.run([sys.executable, "-c", script, write(CLEAN)], capture_output=True, text=True, check=True)
     assert [line.split(": ")[1] for line in out.stdout.splitlines()] == ["pip install rdkit pandas", "pip install ase"]
+
+
+def test_a_comma_too_many_before_an_empty_last_cell(write):
+    with pytest.raises(ValueError, match="row 0.*4 cells, and the header has 3"):
+        read_molecules(write("smiles,A,B\nC,1,5,\nN,2,\n"), ["A", "B"])
+    assert_equal(read_molecules(write("smiles,A,B\nC,1,5,\nN,2,,\n"), ["A", "B"]).y, [[1, 5], [2, nan]])
+
+
+def test_stray_quotes_swallow_no_rows(write):
+    with pytest.raises(ValueError, match="a quote in line 3 joins 2 whole rows"):
+        read_molecules(write('smiles\tA\tnote\nC\t1\tdry\nN\t2\t"\nO\t3\t"\n'), "A", on_error="skip")
+
+
+def test_cells_of_several_lines(write):
+    text = 'smiles,A,"the\nnote"\nC,1,"dry,\nthen wet"\nN,2,\n'
+    assert_equal(read_molecules(write(text), "A").y, [[1.0], [2.0]])
+    with pytest.raises(ValueError, match=r"row 2 \(line 6\)"):
+        read_molecules(write(text + "Q,3,\n"))
+
+
+def test_rows_keep_a_note_without_a_heading(write):
+    assert read_rows(write("smiles,A,,\nC,1,,\nN,2,,redo\n")).to_numpy().tolist() == [
+        ["C", "1", ""],
+        ["N", "2", "redo"],
+    ]
+
+
+def test_columns_are_named_by_text(write):
+    with pytest.raises(TypeError, match="by their names"):
+        read_molecules(write(CLEAN), [2])
+
+
+def test_an_sdf_without_empty_lines_after_its_values(write):
+    text = record("C", 1.5).replace(">  <pIC50>", "> <id>\n>10\n> <pIC50>").replace("\n\n$$$$", "\n$$$$")
+    dataset = read_molecules(write(text * 2, "m.sdf"), "pIC50", keep="id")
+    assert dataset.y.tolist() == [[1.5]] * 2 and dataset.id == [">10"] * 2

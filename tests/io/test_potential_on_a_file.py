@@ -64,3 +64,18 @@ def test_faults_end_the_program_before_it_trains(run):
     with pytest.raises(SystemExit, match="--out must name a new file"):
         run("dimers.xyz --energy none --out dimers.xyz")
     assert "with forces, stress" in run("dimers.xyz --energy none --epochs 1")
+
+
+def test_molecules_with_a_stress_of_zeros_and_a_bad_frame(run, tmp_path):
+    frame = '2\nenergy={0} stress="0 0 0 0 0 0"\nH 0 0 0\nH 0 0 {0}\n'
+    (path := tmp_path / "h2.v1.xyz").write_text("".join(map(frame.format, ["x", 0.7, 0.8, 0.9, 1.0, 1.1])))
+    with pytest.raises(SystemExit, match="row 0.*pass --skip-bad-frames"):
+        run("h2.v1.xyz")
+    with pytest.warns(UserWarning, match="Skipped 1 of 6"):
+        out = run("h2.v1.xyz --skip-bad-frames --epochs 2")
+    assert figures(out, "epoch 2/2: loss")[0] < 10
+    written = ase.io.read("h2.v1-predictions.xyz", ":")
+    assert [(atoms.info["row"], atoms.info["file"]) for atoms in written] == [(row, path.name) for row in range(1, 6)]
+    path.write_text(frame.format(1).replace("energy", 'pbc="T T T" energy') * 2)
+    with pytest.raises(SystemExit, match="row 0: the frame is periodic, and has no cell"):
+        run("h2.v1.xyz")

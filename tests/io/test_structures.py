@@ -2,6 +2,7 @@
 
 import gzip
 
+import ase.db
 import ase.io
 import numpy as np
 import pytest
@@ -48,7 +49,7 @@ def labelled():
     return [crystal, water]
 
 
-@pytest.mark.parametrize("name", [None, "a@1.extxyz", "frames.traj", "frames.db"])
+@pytest.mark.parametrize("name", [None, "a@1.extxyz", "frames.traj", "frames.db", "frames.json"])
 def test_equal_to_ase(tmp_path, name):
     source = images = labelled()
     if name:
@@ -83,6 +84,9 @@ def test_labels_turn_with_the_atoms():
     [
         ('stress="1 6 5 6 2 4 5 4 3"', {}),
         ('stress="1 2 3 4 5 6"', {}),
+        ('stress="1 2 3 4 5 6"', {"virial": False}),
+        ("stress=[1, 2, 3, 4, 5, 6] a=[1]", {}),
+        ("stress=[[1, 6, 5], [6, 2, 4], [5, 4, 3]]", {}),
         ('virial="-8 -48 -40 -48 -16 -32 -40 -32 -24"', {}),
         ('S="1 2 3 4 5 6" virial="0 0 0 0 0 0"', {"stress": "S"}),
         ('V="-8 -16 -24 -32 -40 -48" stress="0 0 0 0 0 0"', {"virial": "V"}),
@@ -186,3 +190,55 @@ def test_an_atoms_is_no_graph(tmp_path):
             GraphBatch.from_pyg(source)
         with pytest.raises(TypeError, match="read_structures"), DatasetWriter(tmp_path / "saved") as writer:
             writer.add(source)
+
+
+def test_a_virial_is_no_stress(write):
+    path = write(frame(1, f'{CELL} dft_virial="1 2 3 4 5 6" dft_stress="1 2 3 4 5 6"'))
+    with pytest.raises(ValueError, match="pass virial='dft_virial'"):
+        read_structures(path, stress="dft_virial")
+    with pytest.raises(ValueError, match="pass stress='dft_stress'"):
+        read_structures(path, virial="dft_stress")
+
+
+def test_a_cell_and_columns_in_lower_case(write):
+    text = f'1\n{CELL.lower()} properties=species:S:1:pos:R:3:force:R:3 virial="8 8 8 0 0 0"\nH 0 0 0 1 2 3\n'
+    (graph,) = read_structures(write(text))
+    assert graph.pbc.all() and graph.forces.tolist() == [[1, 2, 3]]
+    assert_equal(graph.cell[0], 2 * np.eye(3))
+    assert_equal(graph.stress[0], -np.eye(3))
+    assert read_structures(write(frame(1, "lattice=fcc")), keep="lattice").lattice == ["fcc"]
+
+
+def test_an_apostrophe_hides_no_key(write):
+    names = {"2'-deoxy": "2'-deoxy", "'a b'": "a b", '"5\' end"': "5' end"}
+    dataset = read_structures(write("".join(frame(1, f"name={name} energy=3") for name in names)), keep="name")
+    assert dataset.name == list(names.values()) and dataset.energy.tolist() == [3] * 3
+
+
+def test_frames_that_name_a_label_differently(write):
+    with pytest.raises(ValueError, match="'dft_energy'.*one name"):
+        read_structures(write(frame(1) + frame(1, "dft_energy=2")))
+    dataset = read_structures(write(frame(1, "energy=1 kinetic_energy=5") + frame(1, "kinetic_energy=5")))
+    assert_equal(dataset.energy, [1, np.nan])
+
+
+@pytest.mark.parametrize("name", ["frames.db", "frames.json"])
+def test_the_keys_of_a_database(tmp_path, name):
+    ase.db.connect(tmp_path / name).write(bulk("Cu"), gap=1.5, dft_energy=-3.0, data={"dft_forces": np.ones((1, 3))})
+    (graph,) = read_structures(tmp_path / name, energy="dft_energy", forces="dft_forces", keep="gap")
+    assert (graph.energy.item(), graph.gap.item(), graph.forces.tolist()) == (-3, 1.5, [[1, 1, 1]])
+
+
+def test_nothing_is_made_up_for_a_lammps_dump(write):
+    head = "ITEM: TIMESTEP\n0\nITEM: NUMBER OF ATOMS\n1\nITEM: BOX BOUNDS pp pp pp\n0 4\n0 4\n0 4\nITEM: ATOMS id type"
+    (graph,) = read_structures(write(f"{head} element x y z fx fy fz\n1 1 Cu 0 0 0 1 2 3\n", "md.dump"))
+    assert graph.z.tolist() == [29] and graph.forces.tolist() == [[1, 2, 3]] and "energy" not in graph
+    with pytest.raises(ValueError, match="md.dump, row 0: its atoms have types"):
+        read_structures(write(f"{head} x y z\n1 1 0 0 0\n", "md.dump"))
+
+
+def test_partly_occupied_sites_are_listed(write, tmp_path):
+    ase.io.write(tmp_path / "a.cif", bulk("Cu"))
+    write((tmp_path / "a.cif").read_text().replace("1.0000\n", "0.5\n"), "b.cif")
+    with pytest.warns(UserWarning, match="1 of 2 frames have partly occupied sites.*b.cif, row 1"):
+        assert read_structures(tmp_path).info == {"disordered": [1]}
