@@ -22,7 +22,8 @@ WELL_KNOWN = ("force", "dist", "cell")
 
 
 def appended(graphs, folder):
-    for graph in graphs:
+    """Each folder is written once. An edit of what is loaded never reaches the files."""
+    for graph in () if folder.exists() else graphs:
         with DatasetWriter(folder, append=True) as writer:
             writer.add(graph)
     return GraphBatch.load(folder)
@@ -85,7 +86,7 @@ def test_coinciding_counts(way, name, tmp_path):
         for label, edit in EDITS.items():
             expected = edit(collate(graphs, {name: Field(FIELDS[name])}), name).to_data_list()
             try:
-                got = edit(WAYS_IN[way](graphs, tmp_path / f"{number} {label}"), name).to_data_list()
+                got = edit(WAYS_IN[way](graphs, tmp_path / str(number)), name).to_data_list()
             except ValueError as error:
                 assert f"'{name}'" in str(error) and name not in WELL_KNOWN, (sizes, label)
                 continue

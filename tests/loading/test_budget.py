@@ -178,3 +178,8 @@ def test_a_graph_that_grows_in_place_is_noticed():
     graphs[0].x = torch.ones(3, 1)
     with pytest.warns(UserWarning, match="5 nodes, more than max_nodes=4"):
         list(loader)
+
+
+def test_more_ranks_than_the_graphs_can_serve():
+    with pytest.raises(ValueError, match="3 graphs in at least 3 batches cannot give each of 2 ranks"):
+        len(BudgetSampler([A()] * 3, max_graphs=1, num_replicas=2, rank=0))
