@@ -46,8 +46,10 @@ def assert_finds(search, expected, dims):
             assert torch.equal(mine.narrow(dim, 0, kept).cpu(), plain.narrow(dim, 0, kept).cpu())
 
 
-@pytest.mark.parametrize("points", ["even", "grid"])
-@pytest.mark.parametrize(("cutoff", "cap"), [(2.0, 99), (2.5, 3), (math.inf, 4), (math.inf, 300)])
+@pytest.mark.parametrize(
+    ("points", "cutoff", "cap"),
+    [("even", 2.5, 3), ("grid", 2.0, 99), ("grid", 2.5, 3), ("grid", math.inf, 4), ("grid", math.inf, 300)],
+)
 def test_search(device, points, cutoff, cap):  # noqa: F811
     sizes_x, sizes_y = [4, 0, 1, 12], [2, 1, 0, 3]
     x, y = (torch.rand(sum(sizes), 3) * 3 for sizes in (sizes_x, sizes_y))

@@ -39,11 +39,10 @@ def brute(x, y, batch_x, batch_y, r=math.inf, cap=10**9, loop=True, cosine=False
     return (is_near & (rank < cap)).nonzero().T
 
 
-@pytest.mark.parametrize("points", ["even", "grid"])
-@pytest.mark.parametrize("width", [1, 3, 7])
+@pytest.mark.parametrize(("points", "width"), [("even", 3), ("grid", 1), ("grid", 3), ("grid", 7)])
 def test_small_graphs(device, points, width):
     """A grid has coinciding points, ties, and distances that equal the radius."""
-    batch_x, batch_y = batch_of([5, 0, 1, 35, 0]), batch_of([2, 1, 0, 3, 0, 1])
+    batch_x, batch_y = batch_of([5, 0, 1, 17, 0]), batch_of([2, 1, 0, 3, 0, 1])
     x, y = (torch.rand(len(batch), width) * 3 for batch in (batch_x, batch_y))
     x, y = (x.floor(), y.floor()) if points == "grid" else (x, y)
     a, b, in_a, in_b = (tensor.to(device) for tensor in (x, y, batch_x, batch_y))

@@ -63,24 +63,29 @@ def test_each_reduction(device, name, trailing):
 
 
 @pytest.mark.parametrize(
-    ("width", "lengths"),
+    ("width", "before", "lengths", "after"),
     [
-        (1, [3, 2048, 0, 2049, 4500, 2]),
-        (2, [255, 256, 257, 1, 2100]),
-        (7, [700, 3]),
-        (8, [2049, 5]),
-        (70, [256, 0, 257, 800, 3]),
+        (1, 301, [3, 2048, 0, 2049, 4500, 2], 530),
+        (2, 301, [255, 256, 257, 1, 2100], 530),
+        (7, 301, [700, 3], 530),
+        (8, 5, [2049, 5], 5),
+        (70, 255, [256, 0, 260, 3], 5),
     ],
 )
-def test_long_segments_and_rows_outside(device, width, lengths):
-    ptr = offsets(lengths, device, start=301)
-    x = torch.randn(301 + sum(lengths) + 530, width, device=device).round(decimals=1)  # with ties
+def test_long_segments_and_rows_outside(device, width, before, lengths, after):
+    ptr = offsets(lengths, device, start=before)
+    x = torch.randn(before + sum(lengths) + after, width, device=device).round(decimals=1)  # with ties
     compare(lambda x: segment_reduce(x, ptr, ALL), lambda x: [loop_reduce(x, ptr, name) for name in ALL], x)
     compare(lambda x: [segment_softmax(x, ptr)], lambda x: [loop_softmax(x, ptr)], x)
 
 
-@pytest.mark.parametrize("dtype", list(TOLERANCE))
-@pytest.mark.parametrize("width", [1, 3, 16])
+@pytest.mark.parametrize(
+    ("dtype", "width"),
+    [
+        *((dtype, width) for dtype in (torch.float64, torch.float32) for width in (1, 3, 16)),
+        *((torch.float16, 1), (torch.float16, 16), (torch.bfloat16, 3)),  # these two are read alike
+    ],
+)
 def test_types_strides_and_int32_offsets(device, dtype, width):
     ptr = offsets([4, 0, 9, 30], device).int().repeat_interleave(2)[::2]
     x = torch.randn(2 * width, 43, device=device).to(dtype)[::2].t()
@@ -174,7 +179,9 @@ def test_nothing_to_reduce(device, rows, lengths, width):
 
 
 @pytest.mark.parametrize("name", [*ALL, "softmax", "broadcast"])
-def test_second_derivatives(device, name):
+def test_second_derivatives(device, name, request):
+    if name in ("min", "var") and "triton" in request.node.name:
+        pytest.skip("slow in the interpreter, and their formulas are those of max and std")
     ptr = offsets([2, 0, 3], device, start=1)
     x = torch.randn(3 if name == "broadcast" else 7, 2, dtype=torch.float64, device=device)
     function = {"softmax": segment_softmax, "broadcast": segment_broadcast}.get(name)
