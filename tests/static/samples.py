@@ -175,7 +175,7 @@ SAMPLES = [
     ("slice", lambda t: (t.y[t.ptr[2] : t.ptr[5]], t.y[t.index[0], 1:], assigned(t.y, slice(t.ptr[3], None), 1))),
     ("index_put", lambda t: assigned(t.batch, t.x[:, 0] > 0, torch.arange((t.x[:, 0] > 0).sum()))),
     ("embedding", lambda t: (F.embedding_bag(t.kinds, t.w), torch._weight_norm(t.w, t.v[:, None]))),
-    ("all", lambda t: torch.distributions.Normal(t.x, t.x.exp()).log_prob(t.v)),
+    ("all", lambda t: torch.distributions.Normal(t.x, t.x.exp(), validate_args=True).log_prob(t.v)),
     ("cat", lambda t: (t.x[:, :1] @ t.w[:1] + t.x[:, 1:] @ t.w[1:], t.y[:, 0] * t.y[:, 1] + t.y[:, 3])),
     ("sum", lambda t: [(h * factor).sum(0) for h in [t.x.detach().float().exp()] for factor in (1, INFINITE, 1e300)]),
     ("slice_scatter", through_views),
