@@ -105,16 +105,15 @@ def peak(case, build):
 
 
 def on_the_cpu(datasets, settings):
+    """Of the first models only, since GPS takes minutes to compile."""
     table = Table('"padded" beside the plain loop on the CPU, both with tdgraph\'s loader (ms an epoch)')
-    for case in cases(datasets, settings, settings.pick(8, 5), width=64):
+    for case in itertools.islice(cases(datasets, settings, settings.pick(8, 5), width=64), settings.pick(3, 1)):
         modes = {"plain": {"mode": "eager"}, '"padded"': {}} | settings.pick({"compiled": {"compile": True}}, {})
         builds = {name: functools.partial(with_tdgraph, whole_step=False, **options) for name, options in modes.items()}
         ms = measure({name: build(case, "cpu") for name, build in builds.items()}, settings)
         gains = {f"gain, {name}": times(ms["plain"] / ms[name]) for name in list(ms)[1:]}
         memory = {f"MiB, {name}": peak(case, builds[name]) for name in list(ms)[:2]}
         table.add({"model": case.name, **ms, **gains, **memory})
-        if settings.quick:
-            break
     return table
 
 
